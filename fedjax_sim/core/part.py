@@ -15,6 +15,7 @@ from fedjax_sim.core import arguments
 from fedjax_sim.core.errors import ArgumentError, InputError, brief, suggest
 
 T = TypeVar("T")
+P = TypeVar("P", bound="Part")
 
 _DEFINED: dict[str, type["Part"]] = {}
 _HINTS: dict[type["Part"], dict[str, Any]] = {}
@@ -61,22 +62,18 @@ class Part:
 
     def __init__(self, *positional: Any, **given: Any) -> None:
         cls = type(self)
-        fields = {field.name: field for field in dataclasses.fields(cls)}
+        fields = _fields(cls)
         if positional:
             example = f"{next(iter(fields))}=..." if fields else ""
             raise ArgumentError(f"{cls.__name__} takes arguments by name; write {cls.__name__}({example}).")
         for name in given:
             cls.require_argument(name)
-        traced = []
         for name, field in fields.items():
             value = given[name] if name in given else _default(field)
             if value is dataclasses.MISSING:
                 wanted = arguments.describe(hints(cls)[name])
                 raise ArgumentError(f"{cls.__name__} needs the argument {name}; give it {wanted}.")
-            vars(self)[name] = value = cls._conform(name, value)
-            if _is_traced(field, value):
-                traced.append(name)
-        vars(self)["_traced"] = tuple(traced)
+            vars(self)[name] = cls._conform(name, value)
         self.check()
 
     def check(self) -> None:
@@ -84,7 +81,7 @@ class Part:
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some arguments."""
-        return type(self)(**{**values(self), **changes})
+        return changed(self, changes)
 
     @classmethod
     def require_argument(cls, name: str) -> None:
@@ -126,6 +123,10 @@ class Part:
     def _identity(self) -> tuple[type, Hashable]:
         return type(self), _hashable(values(self))
 
+    @functools.cached_property
+    def _untraced(self) -> "_Untraced":
+        return _Untraced(self)
+
     def __eq__(self, other: object) -> bool:
         return self is other or (isinstance(other, Part) and self._identity == other._identity)
 
@@ -135,6 +136,9 @@ class Part:
     def __repr__(self) -> str:
         shown = (f"{name}={show(value)}" for name, value in changed_values(self).items())
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+_ATOMS = (Part, float, int, str)
 
 
 def hints(cls: type[Part]) -> dict[str, Any]:
@@ -147,7 +151,27 @@ def hints(cls: type[Part]) -> dict[str, Any]:
 
 def values(part: Part) -> dict[str, Any]:
     """A part's arguments by name."""
-    return {field.name: getattr(part, field.name) for field in dataclasses.fields(part)}
+    own = vars(part)
+    return {name: own[name] for name in _fields(type(part))}
+
+
+def changed(part: P, changes: Mapping[str, Any]) -> P:
+    """A checked copy with other values. It conforms only those, since a sweep makes one for each run."""
+    cls = type(part)
+    if cls.__init__ is not Part.__init__:
+        return cls(**{**values(part), **changes})
+    copy = object.__new__(cls)
+    vars(copy).update(values(part))
+    for name, value in changes.items():
+        cls.require_argument(name)
+        vars(copy)[name] = cls._conform(name, value)
+    copy.check()
+    return copy
+
+
+@functools.cache
+def _fields(cls: type[Part]) -> dict[str, dataclasses.Field[Any]]:
+    return {field.name: field for field in dataclasses.fields(cls)}
 
 
 def changed_values(part: Part) -> dict[str, Any]:
@@ -209,6 +233,8 @@ def _refuse_change(part: Part, name: str, value: Any) -> NoReturn:
 
 
 def _hashable(value: Any) -> Hashable:
+    if value is None or isinstance(value, _ATOMS):
+        return value
     if isinstance(value, np.ndarray):
         return "array", fingerprint(value)
     if isinstance(value, Mapping):
@@ -237,8 +263,9 @@ class _Untraced:
     """The arguments that a program is compiled for, as JAX's hashable record of a pytree node."""
 
     def __init__(self, part: Part) -> None:
-        self.traced: tuple[str, ...] = vars(part)["_traced"]
-        self.values = {name: value for name, value in values(part).items() if name not in self.traced}
+        fields, given = _fields(type(part)), values(part)
+        self.traced = tuple(name for name, value in given.items() if _is_traced(fields[name], value))
+        self.values = {name: value for name, value in given.items() if name not in self.traced}
         self.key = _hashable(self.values)
 
     def __eq__(self, other: object) -> bool:
@@ -249,13 +276,12 @@ class _Untraced:
 
 
 def _flatten(part: Part) -> tuple[list[Any], _Untraced]:
-    untraced = _Untraced(part)
-    return [getattr(part, name) for name in untraced.traced], untraced
+    return [getattr(part, name) for name in part._untraced.traced], part._untraced
 
 
 def _unflatten(cls: type[Part], untraced: _Untraced, children: Any) -> Part:
     # The children may be tracers, which no check can read, so this goes round `__init__`.
     part = object.__new__(cls)
-    vars(part).update(untraced.values, _traced=untraced.traced)
+    vars(part).update(untraced.values, _untraced=untraced)
     vars(part).update(zip(untraced.traced, children, strict=True))
     return part

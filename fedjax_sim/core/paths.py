@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, TypeVar
 
 from fedjax_sim.core.errors import InputError, brief, suggest
-from fedjax_sim.core.part import Part, values
+from fedjax_sim.core.part import Part, changed, values
 
 P = TypeVar("P", bound=Part)
 
@@ -24,6 +24,13 @@ def all_paths(node: Any) -> dict[str, Any]:
     return found
 
 
+def at_path(node: Any, path: str) -> Any:
+    """The value at a path, or None if there is no such path."""
+    for name in path.split("."):
+        node = _children(node).get(name)
+    return node
+
+
 def with_paths(root: P, changes: Mapping[str, Any]) -> P:
     """A copy of `root` with new values at some paths.
 
@@ -37,19 +44,19 @@ def with_paths(root: P, changes: Mapping[str, Any]) -> P:
 
 
 def _changed(node: Any, changes: Mapping[str, Any], prefix: str, root: Part) -> Any:
-    children = dict(_children(node))
+    children, new = _children(node), {}
     below: dict[str, dict[str, Any]] = {}
     for path, value in changes.items():
         name, dot, rest = path.partition(".")
-        if name not in children and (dot or not isinstance(node, Mapping)):
+        if name not in children and name not in new and (dot or not isinstance(node, Mapping)):
             raise InputError(_no_such_path(prefix, path, node, root))
         if dot:
             below.setdefault(name, {})[rest] = value
         else:
-            children[name] = value
+            new[name] = value
     for name, inner in below.items():
-        children[name] = _changed(children[name], inner, f"{prefix}{name}.", root)
-    return type(node)(**children) if isinstance(node, Part) else children
+        new[name] = _changed(new[name] if name in new else children[name], inner, f"{prefix}{name}.", root)
+    return changed(node, new) if isinstance(node, Part) else {**children, **new}
 
 
 def _no_such_path(prefix: str, path: str, node: Any, root: Part) -> str:
