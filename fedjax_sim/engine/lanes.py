@@ -77,7 +77,7 @@ def run_jobs(
 
     def advance(now: _Lanes) -> _Lanes:
         ticks = jnp.min(jnp.where(now.left > 0, now.left, now.left.max()))
-        state = across(functools.partial(_take_steps, work, ticks))(now.fixed, now.state, now.done)
+        state = across(functools.partial(take_steps, work, ticks))(now.fixed, now.state, now.done)
         finished = now.left == ticks
         summed, kept = across(work.finish)(now.fixed, state)
         summed = trees.select(finished, summed, trees.zeros(summed))
@@ -110,7 +110,7 @@ def run_jobs(
     return end.total, end.kept
 
 
-def _take_steps(work: Work, count: jax.Array, fixed: Any, state: Any, done: jax.Array) -> Any:
+def take_steps(work: Work, count: jax.Array, fixed: Any, state: Any, done: Any) -> Any:
     """One lane's state after its next `count` steps."""
 
     def stretch(number: jax.Array, state: Any) -> Any:

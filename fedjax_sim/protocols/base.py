@@ -72,6 +72,11 @@ class Protocol(Part, module="protocols"):
         return 0
 
     @property
+    def cuts_work_short(self) -> bool:
+        """Whether a client may report after fewer steps than it was asked for."""
+        return False
+
+    @property
     def entanglement(self) -> str | None:
         """How one client's presence can decide whether another's update is used, if it can."""
         return None

@@ -46,6 +46,10 @@ class Synchronous(Protocol):
             raise InputError("Synchronous has stragglers only when it has a deadline; give deadline=SECONDS.")
 
     @property
+    def cuts_work_short(self) -> bool:
+        return self.stragglers == "partial"
+
+    @property
     def entanglement(self) -> str | None:
         if self.over_selection:
             return "over-selection takes only the first to report"
@@ -79,7 +83,7 @@ class Synchronous(Protocol):
     def run_round(self, plan: Plan, state: State, layout: Layout) -> tuple[State, Tally]:
         clock, made, seconds = self._call(plan, state.schedule, state.round)
         jobs = make_jobs(plan, state.clients, made.cohort, made.steps, state.round)
-        if self.stragglers == "partial":
+        if self.cuts_work_short:
             jobs = jobs._replace(planned=made.planned)
         done = exchange(plan, layout, state, Broadcast.of(state.server), jobs, made.called, self.min_reports)
         after = end_round(plan, state, step_server(plan, state.server, done.received, state.round), done)
@@ -93,7 +97,7 @@ class Synchronous(Protocol):
         sampler, wanted = plan.sampler
         cohort = calling.draw_cohort(plan, sampler, clock, plan.stream(Purpose.SAMPLING, this_round))
         coins = plan.stream(Purpose.FLEET, this_round)
-        made = calling.call(plan, cohort, coins, self.deadline, self.stragglers == "partial")
+        made = calling.call(plan, cohort, coins, self.deadline, self.cuts_work_short)
         if self.over_selection:
             arrivals = jnp.where(made.steps > 0, made.ends, jnp.inf)
             order = jnp.argsort(arrivals)

@@ -9,7 +9,6 @@ import jax.numpy as jnp
 
 from fedjax_sim.attacks.base import Crowd
 from fedjax_sim.core import trees
-from fedjax_sim.engine.lanes import run_jobs
 from fedjax_sim.engine.layout import Layout
 from fedjax_sim.stages.contract import same_form
 from fedjax_sim.stages.jobs import Job
@@ -58,13 +57,11 @@ class Collector:
 
     def _run(self, jobs: Job, then: Any) -> tuple[Any, Any]:
         plan, layout = self.sender.plan, self.layout
-        cost = jobs.steps.astype(float) * (jobs.size if plan.batching.size is None else 1)
-        owners = jobs.id % layout.shards if layout.sharded else None
         kinds, results = kinds_of(plan), []
         for number, (learner, packing) in enumerate(kinds):
             steps = jnp.where(jobs.id % len(kinds) == number, jobs.steps, 0) if len(kinds) > 1 else jobs.steps
             work = LocalWork(learner, self.broadcast, self.sender.round, then, packing)
-            results.append(run_jobs(work, jobs, steps, cost, owners, layout))
+            results.append(work.run(jobs, steps, layout))
         return functools.reduce(trees.add, results)
 
     def _with_collusion(self, jobs: Job) -> tuple[Sums, Outcome]:

@@ -14,6 +14,8 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.part import returned
 from fedjax_sim.core.streams import Purpose, Stream
 from fedjax_sim.core.vector import Vector
+from fedjax_sim.engine import dense, lanes
+from fedjax_sim.engine.layout import Layout
 from fedjax_sim.stages.contract import same_form
 from fedjax_sim.stages.gradients import Draw, Gradients
 from fedjax_sim.stages.jobs import Job
@@ -83,6 +85,14 @@ class LocalWork:
     round: jax.Array
     then: Callable[[Job, Trained], tuple[Any, Any]]
     packing: Packing = Packing()
+
+    def run(self, jobs: Job, steps: jax.Array, layout: Layout) -> tuple[Any, Any]:
+        """The sum of the first results of `then` over this device's jobs, and the stack of the second."""
+        if self.learner.dense is not None and not layout.sharded:
+            return dense.run_jobs(self, jobs, steps, self.learner.dense, layout)
+        cost = jobs.steps.astype(float) * (jobs.size if self.learner.batching.size is None else 1)
+        owners = jobs.id % layout.shards if layout.sharded else None
+        return lanes.run_jobs(self, jobs, steps, cost, owners, layout)
 
     def start(self, job: Job) -> tuple[_Fixed, _Moving]:
         problem = self.learner.problem

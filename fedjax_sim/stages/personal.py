@@ -8,7 +8,6 @@ import jax
 from fedjax_sim.algorithms.base import Server
 from fedjax_sim.core import trees
 from fedjax_sim.core.vector import Vector
-from fedjax_sim.engine.lanes import run_jobs
 from fedjax_sim.engine.layout import Layout
 from fedjax_sim.models.network import Weights
 from fedjax_sim.stages.jobs import Job, local_steps
@@ -51,7 +50,13 @@ def client_models(
 def tuned(learner: Learner, start: Weights, ids: jax.Array, this_round: jax.Array, layout: Layout) -> Weights:
     """These clients' models after `learner.tuning`, all trained on this device."""
     assert learner.tuning is not None
-    tuner = Learner(problem=learner.problem, algorithm=learner.tuning, seed=learner.seed, captured=())
+    tuner = Learner(
+        problem=learner.problem,
+        algorithm=learner.tuning,
+        seed=learner.seed,
+        dense=learner.dense_tuning,
+        captured=(),
+    )
     population, steps = tuner.problem.population, local_steps(tuner, ids)
     shares = population.share(ids)
     jobs = Job(ids, population.size(ids), shares, steps, shares, ClientState(None, None))
@@ -61,6 +66,5 @@ def tuned(learner: Learner, start: Weights, ids: jax.Array, this_round: jax.Arra
 
     broadcast = Broadcast(Vector(start.params), None, start.statistics)
     alone = dataclasses.replace(layout, devices=layout.devices[:1], width=1, sharded=False)
-    work = LocalWork(tuner, broadcast, this_round, keep)
-    weights = run_jobs(work, jobs, steps, steps.astype(float), None, alone)[1]
+    weights = LocalWork(tuner, broadcast, this_round, keep).run(jobs, steps, alone)[1]
     return trees.select(steps > 0, weights, trees.repeated(start, len(ids)))

@@ -18,6 +18,7 @@ from fedjax_sim.core.problem import Problem, static
 from fedjax_sim.core.streams import Purpose, Stream
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.engine.batches import Batching
+from fedjax_sim.engine.dense import Dense
 from fedjax_sim.fleets.devices import Devices
 from fedjax_sim.models.network import Weights
 from fedjax_sim.privacy.clients import UpdateNoise
@@ -28,7 +29,8 @@ from fedjax_sim.transport.base import Channel
 class Learner(struct.PyTreeNode, kw_only=True):
     """All that a client's local work depends on.
 
-    `tuning` is a personal algorithm's. `captured` is never read: it tells apart plans whose users' code reads
+    `tuning` is a personal algorithm's. `dense` and `dense_tuning` are the schedules of training and of
+    tuning, or None for the lanes. `captured` is never read: it tells apart plans whose users' code reads
     different outside values.
     """
 
@@ -38,6 +40,8 @@ class Learner(struct.PyTreeNode, kw_only=True):
     adversary: Adversary | None = None
     step_noise: StepNoise | None = None
     tuning: Algorithm | None = None
+    dense: Dense | None = None
+    dense_tuning: Dense | None = None
     captured: tuple[Hashable, ...] = static()
 
     @property
