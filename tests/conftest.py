@@ -22,6 +22,7 @@ MOSTLY_COMPILING = {
     *("resume", "resume_folders", "resume_format", "resume_callbacks", "resume_refusals"),
     *("storage", "sweeps", "tasks", "theory_constants", "theory_schemes", "transport_runs", "vertical"),
     *("models", "models_nnx", "pairs", "personal", "studies_personal", "studies", "supervised", "table"),
+    "released_results",
 }
 
 
