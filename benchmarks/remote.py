@@ -33,16 +33,17 @@ class Entrant(NamedTuple):
 class Remote(contextlib.AbstractContextManager["Remote"]):
     """An entrant's processes. They all get each call, and the first speaks for them."""
 
-    def __init__(self, entrant: Entrant) -> None:
+    def __init__(self, entrant: Entrant, cpu_only: bool = True) -> None:
         self.entrant = entrant
         inherited = {name: v for name, v in os.environ.items() if not name.startswith(_NOT_INHERITED)}
+        chosen = {name: os.environ[name] for name in _CPU_ONLY if name in os.environ}
         self._processes = [
             subprocess.Popen(
                 [entrant.python, "-m", "benchmarks.worker"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 cwd=ROOT,
-                env={**inherited, **_CPU_ONLY, **entrant.setup.variables, **rank},
+                env={**inherited, **(_CPU_ONLY if cpu_only else chosen), **entrant.setup.variables, **rank},
             )
             for rank in _ranks(entrant.setup.processes)
         ]
@@ -63,9 +64,12 @@ class Remote(contextlib.AbstractContextManager["Remote"]):
                 "above. If its environment is incomplete, delete it and run `make bench-install`."
             ) from None
 
-    def __exit__(self, *_: object) -> None:
+    def kill(self) -> None:
         for process in self._processes:
             process.kill()
+
+    def __exit__(self, *_: object) -> None:
+        self.kill()
         for process in self._processes:
             process.communicate()
 

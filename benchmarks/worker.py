@@ -12,7 +12,7 @@ import sys
 import time
 from typing import Any
 
-from benchmarks.contenders.base import Job, Timing
+from benchmarks.contenders.base import Job, Platform, Timing
 
 
 class Worker:
@@ -40,6 +40,20 @@ class Worker:
 
     def time_sweep(self, *arguments: Any) -> Any:
         return self.module.time_sweep(*arguments)
+
+    def prepare(self, checkout: pathlib.Path | None, name: str, arguments: tuple[Any, ...]) -> Platform:
+        """Makes the `Trial` that this function in `benchmarks` gives, and says what it runs on."""
+        if checkout is not None:
+            sys.path.insert(0, str(checkout))
+        module, _, function = name.rpartition(".")
+        self.trial = getattr(importlib.import_module(f"benchmarks.{module}"), function)(*arguments)
+        return self.trial.platform
+
+    def attempt(self, *arguments: Any) -> tuple[float, Any]:
+        """The seconds of one call of the trial, and its score, which is worked out off the clock."""
+        began = time.perf_counter()
+        outcome = self.trial.run(*arguments)
+        return time.perf_counter() - began, self.trial.score(outcome)
 
     def peak_bytes(self) -> int:
         """The most resident memory so far. On Linux, `getrusage` would count the parent's at the fork."""

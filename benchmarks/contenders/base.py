@@ -1,8 +1,8 @@
 """What every contender does, and what the peers share. Needs only NumPy."""
 
 import time
-from collections.abc import Iterator
-from typing import ClassVar, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
@@ -26,6 +26,22 @@ class Timing(NamedTuple):
 
     seconds: float
     weights: Weights
+
+
+class Platform(NamedTuple):
+    """What a trial runs on. `kind` is "cpu", "gpu" or "tpu"."""
+
+    kind: str
+    device: str
+    library: str
+
+
+class Trial(NamedTuple):
+    """Work to time. The first `run` has its imports done and its data in memory, and does all the rest."""
+
+    run: Callable[..., Any]
+    score: Callable[[Any], Any]
+    platform: Platform
 
 
 class Trainer:

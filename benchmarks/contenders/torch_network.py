@@ -12,10 +12,10 @@ from benchmarks.contenders.base import Weights
 _AXES = {1: (0,), 2: (1, 0), 4: (3, 2, 0, 1)}
 
 
-def to_tensors(weights: Weights) -> list[torch.Tensor]:
+def to_tensors(weights: Weights, device: str = "cpu") -> list[torch.Tensor]:
     """Copies, with convolutions' kernels in `channels_last`, which is the faster order on a CPU."""
     return [
-        torch.tensor(array)
+        torch.tensor(array, device=device)
         .permute(_AXES[array.ndim])
         .clone(memory_format=torch.channels_last if array.ndim == 4 else torch.contiguous_format)
         for array in weights
@@ -23,7 +23,7 @@ def to_tensors(weights: Weights) -> list[torch.Tensor]:
 
 
 def to_weights(tensors: Iterable[torch.Tensor]) -> Weights:
-    return [t.detach().numpy().transpose(np.argsort(_AXES[t.ndim])).copy() for t in tensors]
+    return [t.detach().cpu().numpy().transpose(np.argsort(_AXES[t.ndim])).copy() for t in tensors]
 
 
 def loss(params: Sequence[torch.Tensor], x: torch.Tensor, y: torch.Tensor) -> torch.Tensor:
