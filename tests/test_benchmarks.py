@@ -1,4 +1,4 @@
-"""The comparison with peers, in its quick form and with no peer installed. No test looks at a time's size."""
+"""The benchmarks' contenders and reports, in tiny forms with no peer. No test looks at a time's size."""
 
 import csv
 import dataclasses
@@ -7,16 +7,20 @@ import pathlib
 import subprocess
 import sys
 
+import jax
 import numpy as np
 import pytest
 
-from benchmarks import compare, report
+import fedjax_sim as fs
+from benchmarks import accelerator, agreement, compare, fresh, hand_batched, ours, report
 from benchmarks.contenders import fedjax_sim, numpy_loop
+from benchmarks.contenders.base import Job
 from benchmarks.contest import Outcome, Score
+from benchmarks.plain_vmap import PlainVmap
 from benchmarks.referee import Referee
 from benchmarks.remote import ROOT, ContenderError, Entrant, Remote
 from benchmarks.roster import ROSTER, Setup
-from benchmarks.workloads import WORKLOADS
+from benchmarks.workloads import S1, S2, WORKLOADS, Data, TheoryGrid, TuningGrid
 
 SMALL = dataclasses.replace(WORKLOADS["W1"], num_clients=20, cohort=20)
 
@@ -55,9 +59,9 @@ def test_contenders_reach_the_same_loss(quick):
         ("W5", "fedjax_sim", "sweep", False),
         ("W5", "numpy", "sweep", True),
     ]
-    for ours, loop in (rows[:2], rows[2:]):
-        assert ours["loss"] < 0.95 * ours["first_loss"]
-        assert loop["loss"] == pytest.approx(ours["loss"], rel=0.01)
+    for own, loop in (rows[:2], rows[2:]):
+        assert own["loss"] < 0.95 * own["first_loss"]
+        assert loop["loss"] == pytest.approx(own["loss"], rel=0.01)
 
 
 def test_missing_peers_are_named_and_give_no_ratio(quick):
@@ -117,10 +121,116 @@ def test_the_arithmetic_of_a_round():
 def test_clocked_rounds_train_the_same_model_as_the_numpy_loop():
     referee = Referee(dataclasses.replace(SMALL, batch_size=50))
     clocked = fedjax_sim.Contender(referee.job).time_round(3, extra_rounds=None)
-    for ours, by_hand in zip(clocked.weights, numpy_loop.Contender(referee.job).train(3), strict=True):
-        np.testing.assert_allclose(ours, by_hand, atol=1e-6)
+    for own, by_hand in zip(clocked.weights, numpy_loop.Contender(referee.job).train(3), strict=True):
+        np.testing.assert_allclose(own, by_hand, atol=1e-6)
 
 
 def test_a_contender_that_fails_is_named():
     with Remote(entrant("numpy")) as remote, pytest.raises(ContenderError, match="numpy .* stopped in load"):
         remote.call("load", "absent")
+
+
+# One wide device stands for an accelerator.
+layouts = pytest.mark.parametrize("count, wide", [(2, False), (1, True)])
+
+
+def alike_within_clients(workload, sizes):
+    """Each client's examples are copies of one, so that the order of its batches does not matter."""
+    data, owners = workload.data(), np.repeat(np.arange(len(sizes)), sizes)
+    return Data(data.x[owners], data.y[owners], np.cumsum([0, *sizes]))
+
+
+def by_numpy(workload, data, rounds):
+    return np.vstack(numpy_loop.Contender(Job(workload, data, workload.first_weights(), 0)).train(rounds))
+
+
+@layouts
+def test_the_hand_batched_theory_sweep_has_the_exact_mean_gaps(count, wide):
+    sizes = {"eval_every": 2, "num_clients": 4, "dim": 3, "cohort": 2, "noise": 0.7}
+    grid = TheoryGrid((0.5, 0.1), (1, 3), (0.0, 1.0, 3.0), seeds=4000, rounds=4, **sizes)
+    gaps = hand_batched.theory_sweep(grid, jax.devices("cpu")[:count], wide)()
+    curvatures, offsets, best = hand_batched.Quadratics.draw(4, 3)
+    np.testing.assert_allclose((curvatures * offsets).sum(0), 0, atol=1e-6)
+    pairs = np.array([(a, b) for a in range(4) for b in range(a)])
+    for e, lr, h in np.ndindex(2, 2, 3):
+        # A round maps the error to scale × error + shift + noise, so its first two moments follow exactly.
+        shrink, steps = 1 - grid.lrs[lr] * curvatures, grid.steps[e]
+        scale = (shrink**steps)[pairs].mean(1)
+        shift = ((1 - shrink**steps) * offsets * grid.heterogeneities[h])[pairs].mean(1)
+        noise = sum((0.7 * grid.lrs[lr] * shrink**step) ** 2 for step in range(steps)).mean(0) / 2
+        mean, square, exact = -best, best**2, []
+        for _ in range(4):
+            square = (scale**2 * square + 2 * scale * shift * mean + shift**2).mean(0) + noise
+            mean = (scale * mean + shift).mean(0)
+            exact.append(curvatures.mean(0) @ square / 2)
+        found = gaps[e, :, :, lr, h]
+        assert (abs(found.mean(0) - exact[1::2]) < 4 * found.std(0) / grid.seeds**0.5).all()
+
+
+@layouts
+@pytest.mark.parametrize("batch_size", [10, 50])
+def test_the_hand_batched_tuning_sweep_matches_the_numpy_loop(count, wide, batch_size):
+    base = dataclasses.replace(SMALL, batch_size=batch_size, epochs=2)
+    data = base.data() if batch_size == 50 else alike_within_clients(base, [50] * 20)
+    grid = TuningGrid(base, (0.001, 0.003, 0.01, 0.03), rounds=3)
+    models = hand_batched.tuning_sweep(grid, data, jax.devices("cpu")[:count], wide)()
+    for lr, model in zip(grid.lrs, models, strict=True):
+        np.testing.assert_allclose(model, by_numpy(dataclasses.replace(base, lr=lr), data, 3), atol=1e-6)
+
+
+@pytest.mark.parametrize("batch_size", [10, 40])
+def test_the_plain_vmap_matches_the_numpy_loop_on_unequal_clients(batch_size):
+    workload, sizes = (
+        dataclasses.replace(SMALL, num_clients=4, cohort=4, batch_size=batch_size),
+        [3, 37, 10, 21],
+    )
+    data = alike_within_clients(workload, sizes)
+    if batch_size >= max(sizes):
+        data = Data(workload.data().x[:71], workload.data().y[:71], data.offsets)
+    model = np.vstack(PlainVmap(workload, data).train(3))
+    np.testing.assert_allclose(model, by_numpy(workload, data, 3), atol=1e-6)
+
+
+def test_the_plain_vmap_trains_the_mlp_that_fedjax_sim_does():
+    workload = dataclasses.replace(SMALL, model="mlp", num_clients=2, cohort=2, batch_size=50)
+    experiment = ours.experiment(workload, workload.data(), 2)
+    first, last = (fedjax_sim.weights_of(fs.run(experiment.replace(rounds=n)).params) for n in (0, 2))
+    plain = PlainVmap(workload, workload.data())
+    assert [array.shape for array in plain.start] == [array.shape for array in first]
+    plain.start = first
+    for found, wanted in zip(plain.train(2), last, strict=True):
+        np.testing.assert_allclose(found, wanted, atol=1e-5)
+
+
+def test_the_sweeps_and_the_cnn_have_their_stated_sizes():
+    np.testing.assert_allclose(np.log2(S1.lrs), -np.arange(2, 18) / 2)
+    np.testing.assert_allclose(np.log2(S2.lrs), -np.arange(4, 36) / 4)
+    assert np.prod([len(values) for values in ours.quadratics(S1)[1].values()]) * S1.seeds == 2048
+    assert sum(array.size for array in WORKLOADS["W4"].first_weights()) == 1_663_370
+
+
+@pytest.mark.parametrize("wrong", [1.01, np.nan])
+def test_a_device_that_disagrees_with_the_cpu_fails_the_check(wrong):
+    reference = {"weights": np.array([1.0, -2.0])}
+    assert agreement.differences({"weights": np.array([1.0002, -2.0])}, reference) == {
+        "weights": pytest.approx(1e-4)
+    }
+    with pytest.raises(ValueError, match="weights"):
+        agreement.differences({"weights": np.array([wrong, -2.0])}, reference)
+
+
+def test_contenders_past_the_budget_are_ended_or_never_started():
+    jobs = list(accelerator.jobs("cpu", with_torch=False, quick=False))
+    rows = [
+        accelerator.measure(jobs[1], 0.01, 0.01, quick=False),
+        *accelerator.measure_all(jobs, 0, quick=False),
+    ]
+    assert "\n".join(accelerator.table(rows)).count("out of time") == len(jobs) + 1
+
+
+def test_a_baseline_is_the_package_that_is_timed(tmp_path, capfd):
+    (tmp_path / "fedjax_sim").mkdir()
+    (tmp_path / "fedjax_sim" / "__init__.py").write_text("raise SystemExit('the baseline was imported')")
+    with pytest.raises(ContenderError):
+        fresh.twice(fresh.Entry("trials.theory", (S1,), checkout=tmp_path))
+    assert "the baseline was imported" in capfd.readouterr().err

@@ -1,4 +1,4 @@
-"""Every notebook runs from top to bottom, in an empty folder, and is stored without outputs."""
+"""Notebooks are stored without outputs, and all but the benchmark's run to the end in an empty folder."""
 
 import json
 import os
@@ -13,7 +13,10 @@ import pytest
 import fedjax_sim as fs
 
 FOLDER = pathlib.Path(__file__).parents[1] / "experiments" / "notebooks"
-every_notebook = pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+NOTEBOOKS, BENCHMARK = sorted(FOLDER.glob("*.ipynb")), FOLDER / "accelerator.ipynb"
+every_notebook = pytest.mark.parametrize(
+    "path", [path for path in NOTEBOOKS if path != BENCHMARK], ids=lambda path: path.stem
+)
 
 
 def code_cells(path):
@@ -38,7 +41,7 @@ def commands(monkeypatch):
     return called
 
 
-@every_notebook
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 def test_stored_without_outputs(path):
     assert all(not cell["outputs"] and cell["execution_count"] is None for cell in code_cells(path))
 
@@ -64,6 +67,30 @@ def test_the_first_cell_says_why_there_is_no_package(path, commands, monkeypatch
     monkeypatch.setenv("FEDJAX_SIM_SOURCE", "missing.whl")
     with pytest.raises(RuntimeError, match="No such wheel"):
         run_first_cell(path)
+
+
+def test_the_benchmark_needs_a_checkout_and_installs_it(commands, monkeypatch, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(RuntimeError, match="git URL or a folder"):
+        run_first_cell(BENCHMARK)
+    monkeypatch.setenv("FEDJAX_SIM_SOURCE", "git+https://example.invalid/fedjax_sim.git")
+    with pytest.raises(RuntimeError, match="git URL or a folder"):  # Nothing was really cloned.
+        run_first_cell(BENCHMARK)
+    (tmp_path / "fedjax_sim_checkout" / "benchmarks").mkdir(parents=True)
+    run_first_cell(BENCHMARK)
+    clone, install = commands
+    assert clone[-2:] == ("https://example.invalid/fedjax_sim.git", "fedjax_sim_checkout")
+    assert install[-2:] == ("install", str(tmp_path.resolve() / "fedjax_sim_checkout"))
+
+
+def test_the_benchmark_notebook_passes_on_the_output_and_a_failure(commands, monkeypatch, tmp_path, capsys):
+    (tmp_path / "benchmarks").mkdir()
+    (tmp_path / "benchmarks" / "__init__.py").touch()
+    (tmp_path / "benchmarks" / "accelerator.py").write_text("import sys; sys.exit(str(sys.argv))")
+    monkeypatch.setenv("FEDJAX_SIM_SOURCE", str(tmp_path))
+    with pytest.raises(RuntimeError, match="benchmark failed"):
+        exec("\n".join("".join(cell["source"]) for cell in code_cells(BENCHMARK)[:2]), {})
+    assert "--quick=False" in capsys.readouterr().out
 
 
 @every_notebook
