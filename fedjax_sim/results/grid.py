@@ -55,11 +55,12 @@ class Cell:
     @functools.cached_property
     def rounds(self) -> np.ndarray:
         """The rounds at which every seed was evaluated."""
-        return functools.reduce(np.intersect1d, (result.metrics["round"] for result in self.results))
+        each = (result.metrics["round"] for result in self.results)
+        return functools.reduce(np.intersect1d, {rounds.tobytes(): rounds for rounds in each}.values())
 
     def key(self, paths: Iterable[str]) -> tuple[str, ...]:
         """The labels at some paths."""
-        return tuple(self.labels[path] for path in paths)
+        return tuple(map(self.labels.__getitem__, paths))
 
     def has(self, *names: str) -> bool:
         """Whether every seed measured these metrics."""
@@ -67,14 +68,18 @@ class Cell:
 
     def curves(self, name: str) -> np.ndarray:
         """A metric, by seed and by each of `rounds`."""
-        rows = [run.metrics[name][np.isin(run.metrics["round"], self.rounds)] for run in self.results]
+        rows = [run.metrics[name] for run in self.results]
+        for place, run in enumerate(self.results):
+            if len(rows[place]) != len(self.rounds):
+                rows[place] = rows[place][np.isin(run.metrics["round"], self.rounds)]
         return np.array(rows, np.float64)
 
     def final(self, name: str, last: int = 1) -> np.ndarray:
         """Each seed's mean over its last evaluations. All are NaN if any seed diverged."""
         if self.diverged or not self.has(name):
             return np.full(len(self.results), np.nan)
-        return self.curves(name)[:, -last:].mean(axis=1)
+        curves = self.curves(name)
+        return curves[:, -1] if last == 1 else curves[:, -last:].mean(axis=1)
 
 
 class Grid:
@@ -86,17 +91,19 @@ class Grid:
         self.results = results
         self.paths = tuple(settings[0]) if settings else ()
         self.tuned = tuple(tuned)
-        columns = {
-            path: labels.labels([each[path] for each in settings], labels.below(path, self.paths))
+        columns = [
+            labels.labels([each[path] for each in settings], labels.below(path, self.paths))
             for path in self.paths
-        }
+        ]
         cells: dict[tuple[str, ...], Cell] = {}
-        for position, (result, setting) in enumerate(zip(results, settings, strict=True)):
-            texts = {path: column[position] for path, column in columns.items()}
-            cell = cells.setdefault(tuple(texts.values()), Cell(setting, texts))
+        for position, (result, setting, *texts) in enumerate(zip(results, settings, *columns, strict=True)):
+            cell = cells.get(key := tuple(texts))
+            if cell is None:
+                cell = cells[key] = Cell(setting, dict(zip(self.paths, texts, strict=True)))
             cell.results.append(result)
             cell.positions.append(position)
         self.cells = list(cells.values())
+        self._groups: dict[tuple[str, ...], dict[tuple[str, ...], list[Cell]]] = {}
 
     def require_paths(self, paths: Paths) -> tuple[str, ...]:
         """One swept path or several, as a tuple."""
@@ -124,12 +131,14 @@ class Grid:
     def narrowed(self, cells: Iterable[Cell]) -> Grid:
         """A view with only some of the cells."""
         view = copy.copy(self)
-        view.cells = list(cells)
+        view.cells, view._groups = list(cells), {}
         return view
 
     def groups(self, paths: Sequence[str]) -> dict[tuple[str, ...], list[Cell]]:
         """The cells by their labels at some paths."""
-        found: dict[tuple[str, ...], list[Cell]] = {}
-        for cell in self.cells:
-            found.setdefault(cell.key(paths), []).append(cell)
-        return found
+        if tuple(paths) not in self._groups:
+            found: dict[tuple[str, ...], list[Cell]] = {}
+            for cell in self.cells:
+                found.setdefault(cell.key(paths), []).append(cell)
+            self._groups[tuple(paths)] = found
+        return self._groups[tuple(paths)]

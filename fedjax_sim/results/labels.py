@@ -2,9 +2,10 @@
 
 import collections
 import dataclasses
+import itertools
 import numbers
 import os
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,15 +13,17 @@ import numpy as np
 from fedjax_sim.core.part import Part, fingerprint
 from fedjax_sim.results.unread import UnreadSetting
 
+_MOST_LISTED = 20
+
 
 def is_number(value: Any) -> bool:
     """Whether a value has a place on a number line."""
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+    return isinstance(value, (float, int, numbers.Real)) and not isinstance(value, bool)
 
 
 def is_scalar(value: Any) -> bool:
     """Whether a table can hold a value as it is."""
-    return value is None or isinstance(value, str | numbers.Real)
+    return value is None or isinstance(value, (float, int, str, numbers.Real))
 
 
 def unboxed(value: Any) -> Any:
@@ -35,6 +38,8 @@ def below(name: str, paths: Collection[str]) -> list[str]:
 
 def identity(value: Any, hidden: Collection[str] = ()) -> Any:
     """A key that equal values share. The paths in `hidden` have their own columns, and do not count."""
+    if isinstance(value, (float, int, str)):
+        return value
     if isinstance(value, np.ndarray):
         return np.ndarray, fingerprint(value)
     if isinstance(value, list | tuple):
@@ -49,21 +54,31 @@ def identity(value: Any, hidden: Collection[str] = ()) -> Any:
 
 def labels(values: Sequence[Any], hidden: Collection[str] = ()) -> list[str]:
     """A label for each value. Values share one only if they are equal."""
-    keys = [identity(value, hidden) for value in values]
-    distinct = dict(zip(keys, values, strict=True))
+    objects = {id(value): value for value in values}
+    keys = {place: identity(value, hidden) for place, value in objects.items()}
+    distinct = {keys[id(value)]: value for value in values}
     drafts = {key: _draft(value) for key, value in distinct.items()}
-    kinds = {type(value) for value in distinct.values() if _children(value, hidden) is not None}
+    examples = {type(value): value for value in distinct.values()}
+    kinds = [kind for kind, value in examples.items() if _children(value, hidden) is not None]
     for kind in kinds:
         alike = {key: value for key, value in distinct.items() if type(value) is kind}
         drafts.update(zip(alike, _calls(list(alike.values()), hidden), strict=True))
     repeats = collections.Counter(drafts.values())
-    taken = set(repeats)
+    taken, counters = set(repeats), {draft: itertools.count(1) for draft in repeats if repeats[draft] > 1}
     for key, draft in drafts.items():
         if repeats[draft] > 1:
-            numbered = (f"{draft} #{number}" for number in range(1, len(taken) + 2))
+            numbered = (f"{draft} #{number}" for number in counters[draft])
             drafts[key] = repr(key) if is_number(key) else next(t for t in numbered if t not in taken)
             taken.add(drafts[key])
-    return [drafts[key] for key in keys]
+    return [drafts[keys[id(value)]] for value in values]
+
+
+def listed(texts: Iterable[str]) -> str:
+    """The distinct texts, for a message. Of many it has the first, the last and their number."""
+    distinct = list(dict.fromkeys(texts))
+    if len(distinct) <= _MOST_LISTED:
+        return ", ".join(distinct)
+    return f"{', '.join(distinct[: _MOST_LISTED - 1])}, ..., {distinct[-1]} ({len(distinct):,} in all)"
 
 
 def _children(value: Any, hidden: Collection[str]) -> dict[str, Any] | None:

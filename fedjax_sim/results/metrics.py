@@ -1,5 +1,7 @@
 """A run's metrics, and what their names say about them."""
 
+import collections
+import functools
 import re
 from collections.abc import Collection, Iterable, Sequence
 from typing import NoReturn
@@ -55,16 +57,19 @@ def _any_starts(names: Iterable[str], prefix: str) -> bool:
 
 def headline(runs: Sequence[Metrics]) -> str:
     """The metric to show when none is named: the most telling one that the most runs have."""
-    measured = [name for run in runs for name in run if name not in TOTALS and _is_defined(name, run)]
-    candidates = dict.fromkeys([*(name for name in _HEADLINES if name in measured), *measured])
-    return max(candidates, key=measured.count, default="round")
+    measured = collections.Counter(
+        name for run in runs for name in run if name != "test_auc" or _has_auc(run)
+    )
+    candidates = [*(name for name in _HEADLINES if name in measured), *measured]
+    return max((name for name in candidates if name not in TOTALS), key=measured.__getitem__, default="round")
 
 
-def _is_defined(name: str, run: Metrics) -> bool:
+def _has_auc(run: Metrics) -> bool:
     """Examples of one class have no AUC."""
-    return name != "test_auc" or not np.isnan(run[name]).all()
+    return not np.isnan(run["test_auc"]).all()
 
 
+@functools.lru_cache
 def is_maximized(name: str, maximize: bool | None = None) -> bool:
     """Whether more is better: as the caller says, or else if the name has a word such as `accuracy`."""
     return bool(_SCORES & set(re.split(r"[\W_]+", name.lower()))) if maximize is None else maximize

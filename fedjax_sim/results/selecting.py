@@ -1,12 +1,14 @@
 """Finds the runs of a sweep that have some values."""
 
+import bisect
+import collections
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.results import labels
-from fedjax_sim.results.grid import Cell, Grid
+from fedjax_sim.results.grid import Grid
 
 
 def selected(grid: Grid, where: Mapping[str, Any]) -> set[int]:
@@ -16,33 +18,34 @@ def selected(grid: Grid, where: Mapping[str, Any]) -> set[int]:
     kept = set(range(len(grid.results)))
     for path, wanted in where.items():
         choices = map(labels.unboxed, wanted if isinstance(wanted, list) else [wanted])
-        kept &= {position for choice in choices for position in _matching(grid, path, choice)}
+        kept &= set(_matching(grid, path, choices))
     if not kept:
         raise InputError(f"No run has all of {brief(dict(where), 200)}; select by fewer paths.")
     return kept
 
 
-def _matching(grid: Grid, path: str, wanted: Any) -> list[int]:
+def _matching(grid: Grid, path: str, choices: Iterable[Any]) -> Iterator[int]:
+    """The positions of the runs that have any of these values at a path."""
     if path == "seed":
-        found = [position for position, result in enumerate(grid.results) if result.seed == wanted]
-        present = [str(result.seed) for result in grid.results]
+        present = [(run.seed, str(run.seed), [position]) for position, run in enumerate(grid.results)]
     else:
         grid.require_paths(path)
-        hidden = labels.below(path, grid.paths)
-        cells = [cell for cell in grid.cells if _matches(cell, path, wanted, hidden)]
-        found = [position for cell in cells for position in cell.positions]
-        present = [cell.labels[path] for cell in grid.cells]
-    if not found:
-        choices = ", ".join(dict.fromkeys(present))
-        raise InputError(f"No run has {path} = {brief(wanted)}; choose from {choices}.")
-    return found
-
-
-def _matches(cell: Cell, path: str, wanted: Any, hidden: Sequence[str]) -> bool:
-    value, label = cell.settings[path], cell.labels[path]
-    if labels.is_number(value) and labels.is_number(wanted):
-        # A grid from np.logspace holds 0.010000000000000002 where its user types 0.01.
-        return math.isclose(value, wanted, rel_tol=1e-14)
-    if isinstance(wanted, str) and not isinstance(value, str):
-        return wanted in (label, label.partition("(")[0])
-    return labels.identity(value, hidden) == labels.identity(wanted, hidden)
+        present = [(cell.settings[path], cell.labels[path], cell.positions) for cell in grid.cells]
+    hidden = labels.below(path, grid.paths)
+    index: dict[Any, list[int]] = collections.defaultdict(list)
+    for value, label, positions in present:
+        names = () if path == "seed" or isinstance(value, str) else (label, label.partition("(")[0])
+        for key in {labels.identity(value, hidden), *names}:
+            index[key] += positions
+    numbers = sorted(key for key in index if labels.is_number(key) and not math.isnan(key))
+    for wanted in choices:
+        keys = [labels.identity(wanted, hidden)]
+        if labels.is_number(wanted) and math.isfinite(wanted):
+            # A grid from np.logspace holds 0.010000000000000002 where its user types 0.01.
+            low, high = wanted - 1e-14 * abs(wanted), wanted + 1e-14 * abs(wanted)
+            keys += numbers[bisect.bisect_left(numbers, low) : bisect.bisect_right(numbers, high)]
+        if not any(key in index for key in keys):
+            known = labels.listed(label for _, label, _ in present)
+            raise InputError(f"No run has {path} = {brief(wanted)}; choose from {known}.")
+        for key in keys:
+            yield from index.get(key, ())

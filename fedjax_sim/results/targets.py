@@ -27,13 +27,15 @@ class Outcome(NamedTuple):
 
     @property
     def mean(self) -> float:
-        return float(self.values.mean())
+        return float(self.values.sum()) / len(self.values)
 
     @property
     def sd(self) -> float:
         """The sample standard deviation, which one seed does not have."""
+        if len(self.values) < 2:
+            return math.nan
         with np.errstate(over="ignore", invalid="ignore"):
-            return float(self.values.std(ddof=1)) if len(self.values) > 1 else math.nan
+            return float(self.values.std(ddof=1))
 
 
 def final_outcome(cell: Cell, y: str, last: int = 1) -> Outcome:
@@ -73,7 +75,7 @@ class Goal:
         """`x` at the first evaluation that meets the target, or None."""
         values, totals = result.metrics[self.y], result.metrics[self.x]
         met = values >= self.target if is_maximized(self.y, self.maximize) else values <= self.target
-        return totals[np.argmax(met)].item() if met.any() else None
+        return totals.item(first) if len(met) and met[first := met.argmax()] else None
 
     def costs(self, cell: Cell) -> list[float]:
         """The cost for each seed that met the target."""

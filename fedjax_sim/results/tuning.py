@@ -1,9 +1,8 @@
 """Picks the best value of some swept paths, separately for each combination of the others."""
 
+import math
 import warnings
 from collections.abc import Sequence
-
-import numpy as np
 
 from fedjax_sim.core.errors import InputError, SimulationWarning
 from fedjax_sim.results.grid import Cell, Grid
@@ -30,13 +29,14 @@ def best_cells(
         cost = goal.outcome(cell).mean if goal else 0.0
         score = sign * final_outcome(cell, y, last).mean
         # Among cells that all diverged, the one that held out longest stands for the group.
-        survived = min(result.diverged_round or np.inf for result in cell.results)
-        return cell.diverged > 0, *np.where(np.isnan([cost, score]), np.inf, [cost, score]), -survived
+        survived = min(result.diverged_round or math.inf for result in cell.results)
+        return cell.diverged > 0, *(math.inf if math.isnan(one) else one for one in (cost, score)), -survived
 
     winners = [min(group, key=rank) for group in groups]
     doubts: dict[str, list[str]] = {}
+    varied = [path for path in others if len(grid.groups([path])) > 1]
     for winner, group in zip(winners, groups, strict=True):
-        where = ", ".join(f"{path}={winner.labels[path]}" for path in others if _varies(grid, path))
+        where = ", ".join(f"{path}={winner.labels[path]}" for path in varied)
         failure = (goal.outcome(winner) if goal else final_outcome(winner, y, last)).failure
         if failure:
             doubts.setdefault(_no_winner(failure, tuned, y), []).append(where)
@@ -47,10 +47,6 @@ def best_cells(
     for doubt, places in doubts.items():
         warnings.warn(doubt.replace("<where>", _listed(places), 1), SimulationWarning, stacklevel=3)
     return winners
-
-
-def _varies(grid: Grid, path: str) -> bool:
-    return any(cell.labels[path] != grid.cells[0].labels[path] for cell in grid.cells)
 
 
 def _no_winner(failure: str, tuned: str, y: str) -> str:
