@@ -1,5 +1,6 @@
 """A metric against rounds: a curve for each cell, in panels."""
 
+import collections
 import dataclasses
 import warnings
 from collections.abc import Mapping, Sequence
@@ -8,24 +9,15 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
-from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, LogFormatter, MaxNLocator
 
 from fedjax_sim.core.errors import InputError, SimulationWarning, brief
 from fedjax_sim.results.grid import Cell, Grid, Paths
 from fedjax_sim.results.metrics import is_logarithmic
 from fedjax_sim.results.plots.layout import metric_name
-from fedjax_sim.results.plots.legend import (
-    BANDS,
-    CROSS,
-    MARKERS,
-    Band,
-    add_legend,
-    band_edges,
-    curve_styles,
-    reading_note,
-)
+from fedjax_sim.results.plots.legend import BANDS, Band, add_legend, band_edges, curve_styles, reading_note
 from fedjax_sim.results.plots.limits import Scale, blows_up, last_visible, y_limits
+from fedjax_sim.results.plots.marks import MARKERS, Line, Marks, draw_crosses
 from fedjax_sim.results.plots.overlays import Overlay, checked_overlays, draw_overlays
 from fedjax_sim.results.plots.panels import curve_panels, place_paths
 from fedjax_sim.results.plots.trends import plot_trends
@@ -49,50 +41,50 @@ class _Drawing:
     band: Band
     calm: list[np.ndarray] = dataclasses.field(default_factory=list)
     wild: list[np.ndarray] = dataclasses.field(default_factory=list)
-    diverged: list[Line2D] = dataclasses.field(default_factory=list)
+    marks: dict[Axes, Marks] = dataclasses.field(default_factory=lambda: collections.defaultdict(Marks))
+    diverged: list[tuple[Axes, Line]] = dataclasses.field(default_factory=list)
 
     def cell(self, ax: Axes, cell: Cell, style: Mapping[str, Any]) -> None:
         if cell.diverged:
             # A mean of the survivors would flatter the cell, so each seed gets its own line.
             for result in cell.results:
+                xs, ys = (np.asarray(result.metrics[name], np.float64) for name in (self.x, self.y))
                 width = 1.6 if len(cell.results) == 1 else 0.9
-                line = self._line(ax, result.metrics[self.x], result.metrics[self.y], style, width)
-                self._note(line, result.diverged or blows_up(self.y, result.metrics[self.y][None]))
-                self.diverged += [line] * result.diverged
+                line = self._line(ax, xs, ys, style, width, result.diverged or blows_up(self.y, ys[None]))
+                self.diverged += [(ax, line)] * result.diverged
             return
         xs, ys = cell.curves(self.x).mean(axis=0), cell.curves(self.y)
-        mean, wild = ys.mean(axis=0), blows_up(self.y, ys)
-        self._note(self._line(ax, xs, mean, style, 1.6), wild)
+        wild = blows_up(self.y, ys)
+        line = self._line(ax, xs, ys.mean(axis=0), style, 1.6, wild)
         if self.band and len(ys) > 1:
-            shown = ~np.isnan(self.x_scale.forward(xs))
-            low, high = (edge[shown] for edge in band_edges(ys, self.band))
-            ax.fill_between(xs[shown], low, high, color=style["color"], alpha=0.18, linewidth=0)
+            low, high = band_edges(ys[:, self.x_scale.shows(xs)], self.band)
+            self.marks[ax].bands.append((line.xs, low, high, style["color"]))
             self.calm += [] if wild else [low, high]
 
     def _line(
-        self, ax: Axes, xs: np.ndarray, ys: np.ndarray, style: Mapping[str, Any], width: float
-    ) -> Line2D:
-        shown = ~np.isnan(self.x_scale.forward(xs))
-        (line,) = ax.plot(xs[shown], ys[shown], linewidth=width, **style)
-        if shown.sum() == 1:
-            line.set_marker(style["marker"] or "o")
-        elif style["marker"] and shown.any():
+        self, ax: Axes, xs: np.ndarray, ys: np.ndarray, style: Mapping[str, Any], width: float, wild: bool
+    ) -> Line:
+        shown = self.x_scale.shows(xs)
+        xs, ys = xs[shown], ys[shown]
+        if len(xs) == 1:
+            style = {**style, "marker": style["marker"] or "o"}
+        elif style["marker"] and len(xs):
             # A few markers, staggered, show a curve that lies exactly under another.
-            along = self.x_scale.forward(xs[shown])
+            along = self.x_scale.forward(xs)
             shares = (np.arange(4) + (MARKERS.index(style["marker"]) * 0.382 + 0.3) % 1) / 4
-            line.set_markevery(np.searchsorted(along[:-1], along[0] + shares * np.ptp(along)).tolist())
+            every = np.searchsorted(along[:-1], along[0] + shares * np.ptp(along)).tolist()
+            style = {**style, "markevery": every}
+        (self.wild if wild else self.calm).append(ys)
+        self.marks[ax].lines.append(line := Line(xs, ys, style, width))
         return line
 
-    def _note(self, line: Line2D, wild: bool) -> None:
-        (self.wild if wild else self.calm).append(np.asarray(line.get_ydata(), np.float64))
-
-    def crosses(self) -> None:
-        for line in self.diverged:
-            ax: Any = line.axes
-            xs, ys = np.asarray(line.get_xydata()).T
-            if point := last_visible(xs, ys, self.x_scale, self.y_scale, ax.get_ylim()):
-                cross = {**CROSS, "color": line.get_color(), "clip_on": False, "in_layout": False}
-                ax.plot(*point, zorder=5, gid="diverged", **cross)
+    def crosses(self, limits: tuple[float, float]) -> None:
+        points = collections.defaultdict(list)
+        for ax, line in self.diverged:
+            if point := last_visible(line.xs, line.ys, self.x_scale, self.y_scale, limits):
+                points[ax].append((*point, line.style["color"]))
+        for ax, own in points.items():
+            draw_crosses(ax, own, in_layout=False)
 
 
 def plot_curves(
@@ -136,13 +128,15 @@ def plot_curves(
     with np.errstate(over="ignore", invalid="ignore"):
         for cell in grid.cells:
             drawing.cell(panels[cell.key(rows + cols)], cell, styles[cell.key(hues)])
+    count = sum(len(marks.lines) for marks in drawing.marks.values())
     for panel in axes:
+        drawing.marks[panel].draw(panel, count)
         draw_overlays(panel, overlays)
     drawing.calm += [np.asarray(curve.ys) for curve in overlays]
     if limits := y_limits(drawing.calm, drawing.wild, drawing.y_scale):
         axes[0].set_ylim(min(limits + (earlier or ())), max(limits + (earlier or ())))
     _span_all_rounds(axes[0], grid, drawing)
-    drawing.crosses()
+    drawing.crosses(axes[0].get_ylim())
     note = f"{reading_note(grid, band)}\n{omitted}".strip()
     add_legend(figure, axes, list(styles.values()), own=ax is None, note=note)
     return figure
@@ -191,6 +185,6 @@ def _set_scales(ax: Axes, drawing: _Drawing) -> None:
 def _span_all_rounds(ax: Axes, grid: Grid, drawing: _Drawing) -> None:
     """Makes the x axis as long as the runs were meant to be, so that an early end looks early."""
     xs = np.concatenate([result.metrics[drawing.x] for cell in grid.cells for result in cell.results])
-    xs = xs[~np.isnan(drawing.x_scale.forward(xs))]
+    xs = xs[drawing.x_scale.shows(xs)]
     ax.update_datalim(np.column_stack([xs, np.ones(len(xs))]), updatey=False)
     ax.margins(x=0.02)

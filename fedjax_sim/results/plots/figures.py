@@ -59,7 +59,7 @@ def require_few_panels(panels: int) -> None:
 
 def ordered_colours(count: int) -> list[Any]:
     """Colours from dark to light, for values in order."""
-    return [tuple(colour) for colour in mpl.colormaps["viridis"](np.linspace(0.05, 0.85, count))]
+    return list(map(tuple, mpl.colormaps["viridis"](np.linspace(0.05, 0.85, count)).tolist()))
 
 
 def tidy(ax: Axes) -> None:

@@ -9,7 +9,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.cm import ScalarMappable
-from matplotlib.colors import LogNorm, Normalize
+from matplotlib.colors import ListedColormap, LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 
@@ -21,7 +21,9 @@ from fedjax_sim.results.plots.layout import Factor
 from fedjax_sim.results.plots.limits import blows_up
 from fedjax_sim.results.targets import Goal, Outcome, final_outcome
 
-_BLANK = "0.93"
+_BLANK, _DIVERGED = "0.93", "#A02000"
+# A map with more squares than this, in all or along a side, has no text in them.
+_MOST_SQUARES, _LONGEST_SIDE = 500, 40
 
 
 def plot_heatmap(
@@ -45,24 +47,25 @@ def plot_heatmap(
     colours = mpl.colormaps["viridis" if not goal and is_maximized(y, maximize) else "viridis_r"]
     scale = ScalarMappable(norm, colours.with_extremes(bad=_BLANK))
     panels, columns, rows = (layout.levels(grid, paths) for paths in (cols, across, down))
-    figure, axes, width = _axes(len(panels), len(columns), len(rows), ax)
+    is_dense = len(grid.cells) > _MOST_SQUARES or max(len(columns), len(rows)) > _LONGEST_SIDE
+    named = [min(len(side), 8) if is_dense else len(side) for side in (columns, rows)]
+    figure, axes, width = _axes(len(panels), named[0], named[1], ax)
+    row_of, column_of = ({key: place for place, key in enumerate(side)} for side in (rows, columns))
     by_panel = grid.groups(cols)
     for number, (panel, (key, first)) in enumerate(zip(axes, panels.items(), strict=True)):
-        places = {
-            (list(rows).index(cell.key(down)), list(columns).index(cell.key(across))): outcomes[cell]
-            for cell in by_panel[key]
-        }
-        _draw(panel, places, (len(rows), len(columns)), scale)
-        _label_axis(panel.xaxis, grid, across, list(columns.values()), True)
-        _label_axis(panel.yaxis, grid, down, list(rows.values()), number % width == 0)
+        places = {(row_of[one.key(down)], column_of[one.key(across)]): outcomes[one] for one in by_panel[key]}
+        _draw(panel, places, (len(rows), len(columns)), scale, is_dense)
+        _label_axis(panel.xaxis, grid, across, list(columns.values()), named[0])
+        _label_axis(panel.yaxis, grid, down, list(rows.values()), named[1] * (number % width == 0))
         if cols:
-            title = textwrap.fill(layout.caption(grid, first, cols), max(20, 8 * len(columns)))
+            title = textwrap.fill(layout.caption(grid, first, cols), max(20, 8 * named[0]))
             panel.set_title(title, fontsize=10, parse_math=False)
     if measured:
         beyond = "max" if max(measured.values()) > norm.vmax else "neither"  # type: ignore[operator]
         _colour_bar(figure, axes, scale, _title(y, goal, maximize), beyond)
     if ax is None:
-        figures.footnote(figure, _footnote(grid, last if not goal else 1))
+        key_to_colours = " Red: diverged. Grey: no number." * (is_dense and len(measured) < len(outcomes))
+        figures.footnote(figure, (_footnote(grid, last if not goal else 1) + key_to_colours).strip())
     return figure
 
 
@@ -110,22 +113,29 @@ def _axes(panels: int, columns: int, rows: int, ax: Axes | None) -> tuple[Figure
 
 
 def _draw(
-    ax: Axes, places: Mapping[tuple[int, int], Outcome], shape: tuple[int, int], scale: ScalarMappable
+    ax: Axes,
+    places: Mapping[tuple[int, int], Outcome],
+    shape: tuple[int, int],
+    scale: ScalarMappable,
+    is_dense: bool,
 ) -> None:
-    values = np.full(shape, np.nan)
-    for (row, column), outcome in places.items():
-        values[row, column] = np.clip(outcome.mean, scale.norm.vmin, scale.norm.vmax)
+    values, diverged = np.full(shape, np.nan), np.full(shape, np.nan)
+    for place, outcome in places.items():
+        values[place], diverged[place] = outcome.mean, 1 if outcome.failure == "diverged" else np.nan
+    values = np.clip(values, scale.norm.vmin, scale.norm.vmax)
+    edges: dict[str, Any] = {"rasterized": True} if is_dense else {"edgecolors": "white", "linewidth": 0.8}
+    ax.pcolormesh(values, norm=cast(Normalize, scale.norm), cmap=scale.cmap, **edges)
+    if is_dense:
+        ax.pcolormesh(diverged, cmap=ListedColormap([_DIVERGED]), vmin=0, vmax=1, **edges)
+    for (row, column), outcome in () if is_dense else places.items():
         if outcome.failure:
             text = outcome.failure.replace(" ", "\n")
-            look = {"color": "#A02000" if outcome.failure == "diverged" else "0.3", "style": "italic"}
+            look = {"color": _DIVERGED if outcome.failure == "diverged" else "0.3", "style": "italic"}
         else:
             brightness = np.dot(scale.to_rgba(values[row, column])[:3], (0.3, 0.59, 0.11))
             text, look = _number(outcome.mean), {"color": "black" if brightness > 0.5 else "white"}
         size = 7 if outcome.failure else 8
         ax.text(column + 0.5, row + 0.5, text, look, ha="center", va="center", fontsize=size, in_layout=False)
-    ax.pcolormesh(
-        values, norm=cast(Normalize, scale.norm), cmap=scale.cmap, edgecolors="white", linewidth=0.8
-    )
     ax.invert_yaxis()
     ax.spines[:].set_visible(False)
     ax.tick_params(length=0, labelsize=figures.SMALL)
@@ -140,16 +150,18 @@ def _number(value: float) -> str:
     return f"{digits}e{int(exponent)}"
 
 
-def _label_axis(axis: mpl.axis.Axis, grid: Grid, paths: Factor, cells: Sequence[Cell], shown: bool) -> None:
-    if not shown or not paths:
+def _label_axis(axis: mpl.axis.Axis, grid: Grid, paths: Factor, cells: Sequence[Cell], named: int) -> None:
+    if not named or not paths:
         axis.set_ticks([])
         return
+    places = layout.spread(len(cells), named)
+    cells = [cells[place] for place in places]
     texts = [
         cell.labels[paths[0]] if len(paths) == 1 else layout.caption(grid, cell, paths) for cell in cells
     ]
     slanted = axis.axis_name == "x" and max(map(len, texts)) > 8  # type: ignore[attr-defined]
     look: dict[str, Any] = {"rotation": 30, "ha": "right", "rotation_mode": "anchor"} if slanted else {}
-    axis.set_ticks(np.arange(len(cells)) + 0.5, texts, parse_math=False, **look)
+    axis.set_ticks(np.array(places) + 0.5, texts, parse_math=False, **look)
     if len(paths) == 1:
         axis.set_label_text(layout.path_name(grid, paths[0], long=True), parse_math=False)
 

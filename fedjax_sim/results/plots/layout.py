@@ -3,6 +3,8 @@
 import itertools
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.results.grid import Cell, Grid, Paths
 from fedjax_sim.results.labels import is_number, is_scalar
@@ -83,18 +85,21 @@ def caption(grid: Grid, cell: Cell, paths: Sequence[str]) -> str:
 
 def levels(grid: Grid, paths: Sequence[str]) -> dict[tuple[str, ...], Cell]:
     """One cell for each combination of values at some paths: numbers ascending, the rest as swept."""
-    places = {path: list(dict.fromkeys(cell.labels[path] for cell in grid.cells)) for path in paths}
+    places = {path: {key: place for place, (key,) in enumerate(grid.groups([path]))} for path in paths}
 
     def order(cell: Cell) -> list[tuple[int, float]]:
         return [
-            (0, value)
-            if is_number(value := cell.settings[path])
-            else (1, places[path].index(cell.labels[path]))
+            (0, value) if is_number(value := cell.settings[path]) else (1, places[path][cell.labels[path]])
             for path in paths
         ]
 
     firsts = [cells[0] for cells in grid.groups(paths).values()]
     return {cell.key(paths): cell for cell in sorted(firsts, key=order)}
+
+
+def spread(count: int, most: int) -> list[int]:
+    """The places of at most so many of `count` items, evenly spaced from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(int).tolist()
 
 
 def is_numeric(grid: Grid, paths: Sequence[str]) -> bool:

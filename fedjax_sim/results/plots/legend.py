@@ -12,22 +12,28 @@ from matplotlib.lines import Line2D
 
 from fedjax_sim.results.grid import Grid
 from fedjax_sim.results.plots import figures, layout
+from fedjax_sim.results.plots.marks import CROSS, MARKERS
 
 Band = Literal["range", "sd"] | None
 
 BANDS = {"range": "; {}: lowest to highest", "sd": "; {}: ± 1 sd", None: ""}
-MARKERS = "os^Dv<>"
 _LINES: tuple[Any, ...] = ("-", (0, (1, 1)), (0, (5, 1, 1, 1)), (0, (3, 1, 1, 1, 1, 1)))
-CROSS: dict[str, Any] = {"marker": "X", "markersize": 8, "markeredgecolor": "white", "linestyle": "none"}
 _LEGEND_ROWS = 14
+_MOST_ENTRIES = 3 * _LEGEND_ROWS
+_SAMPLE = 10
 
 
 def curve_styles(
     grid: Grid, hues: Sequence[str], label: str | None, drawn: int
 ) -> dict[tuple[str, ...], dict[str, Any]]:
-    """The colour, line and label for each combination of the hue paths."""
+    """The colour, line and label for each combination of the hue paths.
+
+    Too many for a legend get colours in order, and only an evenly spaced sample gets labels.
+    """
     levels = layout.levels(grid, hues)
-    if layout.is_numeric(grid, hues) and len(levels) > 1:
+    is_crowded = len(levels) > _MOST_ENTRIES
+    named = layout.spread(len(levels), _SAMPLE if is_crowded else len(levels))
+    if is_crowded or (layout.is_numeric(grid, hues) and len(levels) > 1):
         looks = [(_LINES[0], (colour, "")) for colour in figures.ordered_colours(len(levels))]
     else:
         markers = MARKERS if len(levels) > 1 else [""] * len(MARKERS)
@@ -39,9 +45,11 @@ def curve_styles(
             "linestyle": line,
             "marker": marker,
             "markersize": 4,
-            "label": label or layout.caption(grid, cell, hues) or None,
+            "label": (label or layout.caption(grid, cell, hues) or None) if place in named else None,
         }
-        for (key, cell), (line, (colour, marker)) in zip(levels.items(), looks, strict=True)
+        for place, ((key, cell), (line, (colour, marker))) in enumerate(
+            zip(levels.items(), looks, strict=True)
+        )
     }
 
 
@@ -75,8 +83,10 @@ def add_legend(
     # Matplotlib names a line that has no label `_child` and a number.
     others = {str(line.get_label()): line for line in lines if not str(line.get_label()).startswith("_child")}
     entries = {**entries, **others, **entries} if own else {**others, **entries}
-    if any(line.get_gid() == "diverged" for line in lines):
+    if any(mark.get_gid() == "diverged" for ax in axes for mark in ax.get_children()):
         entries["diverged"] = Line2D([], [], color="0.25", **CROSS)
+    if len(styles) > _MOST_ENTRIES:
+        note = f"{note}\nThe legend names {_SAMPLE} of {len(styles):,} colours, in order.".strip()
     options: dict[str, Any] = {"frameon": False, "fontsize": figures.SMALL}
     if not own:
         if entries or note:

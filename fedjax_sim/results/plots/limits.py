@@ -18,8 +18,12 @@ class Scale:
 
     def forward(self, values: np.ndarray) -> np.ndarray:
         """Positions along the axis; NaN for values that have none."""
-        values = np.clip(np.where(np.isfinite(values), values, np.nan), -_LARGEST, _LARGEST)
+        values = np.where(np.isfinite(values), values, np.nan).clip(-_LARGEST, _LARGEST)
         return np.log10(np.where(values > 0, values, np.nan)) if self.log else values
+
+    def shows(self, values: np.ndarray) -> np.ndarray:
+        """Which values have a position."""
+        return np.isfinite(values) & (values > 0) if self.log else np.isfinite(values)
 
     def back(self, position: float) -> float:
         return 10.0 ** max(position, -300.0) if self.log else position
@@ -28,14 +32,14 @@ class Scale:
 def blows_up(name: str, curves: np.ndarray) -> bool:
     """Whether a loss or distance ends far above its start, though it is still finite."""
     falls = name.endswith(("loss", "gap", "distance", "grad_norm_sq"))
-    return falls and bool(np.any((curves[:, 0] > 0) & (curves[:, -1] / _BLOW_UP > curves[:, 0])))
+    return falls and any(0 < curve[0] < curve[-1] / _BLOW_UP for curve in curves)
 
 
 def y_limits(
     calm: Sequence[np.ndarray], wild: Sequence[np.ndarray], scale: Scale
 ) -> tuple[float, float] | None:
     """Limits that hold every calm curve, and each wild one's start and lowest point; None if all is empty."""
-    kept = [_placed(values, scale) for values in calm]
+    kept = [_placed(np.concatenate(calm), scale)] if calm else []
     wild = [placed for values in wild if len(placed := _placed(values, scale))]
     if any(len(values) for values in kept):
         span = np.ptp(np.concatenate([*kept, *(values[:1] for values in wild)]))
@@ -63,8 +67,8 @@ def last_visible(
     across, up = x_scale.forward(xs), y_scale.forward(ys)
     low, high = y_scale.forward(np.array(limits))
     on_axis = np.flatnonzero(~np.isnan(across))
-    inside = [i for i in on_axis if low <= up[i] <= high]
-    if not inside:
+    inside = on_axis[(low <= up[on_axis]) & (up[on_axis] <= high)]
+    if not len(inside):
         return (xs[on_axis[0]], limits[1]) if len(on_axis) else None
     last = inside[-1]
     if last + 1 == len(xs) or np.isnan(up[last + 1] + across[last + 1]):

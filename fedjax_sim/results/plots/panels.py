@@ -1,8 +1,9 @@
 """The panels of a figure of curves."""
 
 import itertools
+import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
@@ -14,7 +15,10 @@ from fedjax_sim.results.plots.layout import Factor
 
 
 def place_paths(grid: Grid, given: Mapping[str, Paths | None], one_panel: bool) -> dict[str, Factor]:
-    """The paths by role. Those not given fill "hue", "col" and "row", so that no two cells end up alike."""
+    """The paths by role. Those not given fill "hue", "col" and "row", so that no two cells end up alike.
+
+    Where that would make too many panels, the paths with many values set the colour.
+    """
     if one_panel and (given["col"] or given["row"]):
         raise InputError("One Axes cannot hold several panels; leave out either ax, or col and row.")
     placed = layout.chosen(grid, given)
@@ -22,9 +26,17 @@ def place_paths(grid: Grid, given: Mapping[str, Paths | None], one_panel: bool) 
     # Algorithms are what a reader compares, so they share a panel.
     factors.sort(key=lambda factor: not {"algorithm", "experiment"} & set(factor))
     roles = [role for role in (("hue",) if one_panel else ("hue", "col", "row")) if role not in placed]
-    for factor, role in zip(factors, itertools.chain(roles, itertools.repeat("hue")), strict=False):
+    if "hue" in roles and _panels(grid, factors[1:3]) > figures.MAX_PANELS:
+        factors.insert(0, factors.pop(max(range(len(factors)), key=lambda at: len(grid.groups(factors[at])))))
+    for factor in factors:
+        fits = _panels(grid, [placed.get("col", ()), placed.get("row", ()), factor]) <= figures.MAX_PANELS
+        role = roles.pop(0) if roles and (roles[0] == "hue" or fits) else "hue"
         placed[role] = placed.get(role, ()) + factor
     return placed
+
+
+def _panels(grid: Grid, factors: Iterable[Factor]) -> int:
+    return math.prod(len(grid.groups(factor)) for factor in factors)
 
 
 def curve_panels(

@@ -3,18 +3,21 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from fedjax_sim.results.grid import Cell, Grid, Paths
 from fedjax_sim.results.plots import layout
-from fedjax_sim.results.plots.legend import CROSS, Band, add_legend, band_edges, curve_styles, reading_note
+from fedjax_sim.results.plots.legend import Band, add_legend, band_edges, curve_styles, reading_note
+from fedjax_sim.results.plots.marks import Line, Marks, draw_crosses
 from fedjax_sim.results.plots.overlays import Overlay, draw_overlays
 from fedjax_sim.results.plots.panels import curve_panels, place_paths
 
 # Numbers that span this factor get a logarithmic axis.
 _WIDE = 20
 _MOST_TICKS = 8
+_MOST_NAMES = 30
 
 
 def plot_trends(
@@ -39,19 +42,27 @@ def plot_trends(
     styles = curve_styles(grid, hues, None, len(ax.lines) if ax is not None else 0)
     for style in styles.values():
         style.update(marker=style["marker"] or "o", linestyle=style["linestyle"] if numeric else "none")
-    for cells in grid.groups(rows + cols + hues).values():
+    marks = {key: Marks() for key in panels}
+    crosses: dict[tuple[str, ...], list[Any]] = {key: [] for key in panels}
+    lines = grid.groups(rows + cols + hues)
+    for cells in lines.values():
         points = sorted(((places[cell.key(xs)], cell) for cell in cells), key=lambda point: point[0])
-        _draw(panels[cells[0].key(rows + cols)], points, y, styles[cells[0].key(hues)], band)
+        key, style = cells[0].key(rows + cols), styles[cells[0].key(hues)]
+        _add(marks[key], points, y, style, band)
+        crosses[key] += [(x, 0, style["color"]) for x, cell in points if cell.diverged]
     ticks = list(places.values())
     if logx is None:
         logx = min(ticks) > 0 and max(ticks) >= _WIDE * min(ticks)
-    for panel in panels.values():
+    for key, panel in panels.items():
+        marks[key].draw(panel, len(lines))
+        draw_crosses(panel, crosses[key], transform=panel.get_xaxis_transform())
         draw_overlays(panel, overlays)
         panel.set_xscale("log" if logx and numeric else "linear")
         panel.set_yscale("log" if logy else "linear")
         if not numeric:
-            texts = [layout.caption(grid, cell, xs) for cell in levels.values()]
-            panel.set_xticks(ticks, texts, rotation=20, ha="right", parse_math=False)
+            cells, named = list(levels.values()), layout.spread(len(levels), _MOST_NAMES)
+            texts = [layout.caption(grid, cells[place], xs) for place in named]
+            panel.set_xticks(named, texts, rotation=20, ha="right", parse_math=False)
         elif len(ticks) <= _MOST_TICKS:
             panel.set_xticks(ticks, [key[0] for key in places])
             panel.set_xticks([], minor=True)
@@ -60,15 +71,14 @@ def plot_trends(
     return figure
 
 
-def _draw(
-    ax: Axes, points: Sequence[tuple[float, Cell]], y: str, style: Mapping[str, Any], band: Band
+def _add(
+    marks: Marks, points: Sequence[tuple[float, Cell]], y: str, style: Mapping[str, Any], band: Band
 ) -> None:
-    """A cell with a diverged seed leaves a gap, and a cross on the axis."""
-    ax.plot([x for x, _ in points], [cell.final(y).mean() for _, cell in points], linewidth=1.6, **style)
+    """A cell with a diverged seed leaves a gap."""
+    means = []
     for x, cell in points:
-        if cell.diverged:
-            on_axis: dict[str, Any] = {"transform": ax.get_xaxis_transform(), "clip_on": False, "zorder": 5}
-            ax.plot(x, 0, gid="diverged", color=style["color"], **CROSS, **on_axis)
-        elif band and len(cell.results) > 1:
-            low, high = band_edges(cell.final(y), band)
-            ax.vlines(x, low, high, color=style["color"], linewidth=1)
+        finals = cell.final(y)
+        means.append(finals.mean())
+        if band and len(finals) > 1 and not cell.diverged:
+            marks.bars.append((x, *band_edges(finals, band), style["color"]))
+    marks.lines.append(Line(np.array([x for x, _ in points]), np.array(means), style, 1.6))
