@@ -1,11 +1,15 @@
 """A run's results for each client, as columns."""
 
+import collections
 import math
+import operator
 from typing import Any, cast
 
 import jax
 import numpy as np
 
+from fedjax_sim.algorithms.base import Server
+from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.problem import ALONE
 from fedjax_sim.engine.layout import Layout
@@ -14,7 +18,7 @@ from fedjax_sim.results.ending import Ending, on_one_device
 from fedjax_sim.results.metrics import Metrics, headline, is_maximized
 from fedjax_sim.stages.personal import client_models
 from fedjax_sim.stages.plan import Learner
-from fedjax_sim.tasks.supervised.clients import Scores, score_clients
+from fedjax_sim.tasks.supervised.clients import score_clients
 from fedjax_sim.tasks.supervised.problem import SupervisedProblem
 from fedjax_sim.tasks.supervised.schema import plain_column
 
@@ -22,28 +26,45 @@ Columns = dict[str, np.ndarray]
 _SHARED_MODEL_LANES = 64
 
 
-def on_own_examples(ending: Ending) -> Columns:
-    """Each client's model on its own examples. Clients never seen in training come last."""
-    learner, dataset = ending.learner, ending.task.dataset()
-    problem, holders = cast(SupervisedProblem, learner.problem), dataset.test_clients
-    lanes = 1 if learner.algorithm._is_personal else _SHARED_MODEL_LANES
-    scores = on_one_device(_scores, lanes)(learner, *ending.state, np.int32(ending.arrays.rounds_done))
-    columns = _clients(ending, learner.num_clients if holders is None else holders.num_clients)
-    with np.errstate(invalid="ignore"):
-        found = {
-            "train_loss": np.asarray(scores.losses, float) / columns["train_examples"][: len(scores.losses)]
-        }
-    if holders is not None:
-        columns["test_examples"] = holders.sizes
-        found |= problem.goal.scores(scores.tallies)
-        if scores.margins is not None:
-            found["test_auc"] = _areas(
-                np.asarray(scores.margins), problem.test[1] == 1, holders.owners, len(holders.sizes)
-            )
-    missing = np.full(len(columns["client"]) - len(scores.losses), np.nan)
-    return columns | {
-        name: np.concatenate([values[: len(scores.losses)], missing]) for name, values in found.items()
-    }
+class Scorer:
+    """Scores runs in turn. Those that follow one of their kind reuse its learner, with the data in place."""
+
+    _first: Ending | None = None
+
+    def on_own_examples(self, ending: Ending) -> Columns:
+        """Each client's model on its own examples. Clients never seen in training come last."""
+        if self._first is None or not _share_a_learner(self._first, ending):
+            self._learner, self._first = jax.device_put(ending.learner), ending
+        first, arrays = self._first, ending.arrays
+        server, kept = first.state
+        if ending is not first:
+            own = trees.restored((arrays.params, arrays.statistics), (server.params, server.statistics))
+            server = Server(own[0], statistics=own[1])
+        learner, holders = first.learner, first.task.dataset().test_clients
+        score = on_one_device(_scores, 1 if learner.algorithm._is_personal else _SHARED_MODEL_LANES)
+        losses, tested, margins = score(self._learner, server, kept, np.int32(arrays.rounds_done))
+        columns = _clients(first, learner.num_clients if holders is None else holders.num_clients)
+        with np.errstate(invalid="ignore"):
+            found = {"train_loss": np.asarray(losses, float) / columns["train_examples"][: len(losses)]}
+        if holders is not None:
+            columns["test_examples"] = holders.sizes
+            found |= {name: np.asarray(values) for name, values in tested.items()}
+            if margins is not None:
+                positive = cast(SupervisedProblem, learner.problem).test[1] == 1
+                found["test_auc"] = _areas(np.asarray(margins), positive, holders.owners, len(holders.sizes))
+        missing = np.full(len(columns["client"]) - len(losses), np.nan)
+        return columns | {name: np.concatenate([one[: len(losses)], missing]) for name, one in found.items()}
+
+
+def _share_a_learner(first: Ending, other: Ending) -> bool:
+    """Where all clients use the server's model, the algorithm's arguments and the seed change no score."""
+    algorithm = first.experiment.algorithm
+    return (
+        not (algorithm._is_personal or algorithm._splits_columns)
+        and type(algorithm) is type(other.experiment.algorithm)
+        and first.task == other.task
+        and (all(map(operator.is_, first.schema, other.schema)) or first.schema.equals(other.schema))
+    )
 
 
 def on_all_examples(ending: Ending) -> Columns:
@@ -78,16 +99,19 @@ def _clients(ending: Ending, count: int) -> Columns:
     return {
         "client": np.concatenate(known)[:count] if sum(map(len, known)) >= count else np.arange(count),
         "seen": np.arange(count) < len(sizes),
-        "train_examples": np.pad(sizes, (0, count - len(sizes))),
+        "train_examples": np.concatenate([sizes, np.zeros(count - len(sizes), sizes.dtype)]),
     }
 
 
-def _scores(learner: Learner, server: Any, clients: Any, this_round: jax.Array, layout: Layout) -> Scores:
+def _scores(learner: Learner, server: Any, clients: Any, this_round: jax.Array, layout: Layout) -> Any:
     problem, count = cast(SupervisedProblem, learner.problem), learner.num_clients
     if problem.test_holders is not None and not learner.algorithm._is_personal:
         count = len(problem.test_holders.offsets) - 1
     models = client_models(learner, server, clients, this_round, layout)
-    return score_clients(problem, models, count, layout.lanes, layout.team)
+    scores = score_clients(problem, models, count, layout.lanes, layout.team)
+    # JAX would sort the names of a plain dict.
+    tested = collections.OrderedDict({} if scores.tallies is None else problem.goal.scores(scores.tallies))
+    return scores.losses, tested, scores.margins
 
 
 @jax.jit

@@ -80,11 +80,11 @@ class Result:
         self._experiment = experiment
         unread = isinstance(experiment, UnreadExperiment)
         self.seed: int = experiment.description["seed"] if unread else experiment.seed  # type: ignore[union-attr]
-        self.metrics = Metrics({name: np.asarray(values) for name, values in metrics.items()})
+        self.metrics = Metrics(zip(metrics, map(np.asarray, metrics.values()), strict=True))
         self.params = params
         self.average_params = average_params
         self.statistics = statistics
-        self.state = State(*(state.get(name) for name in State._fields))
+        self.state = State._make(map(state.get, State._fields))
         # The task's "schema", and the table of "clients" once it has been worked out.
         self._details = dict(details or {})
         self.status = status
@@ -154,9 +154,12 @@ class Result:
         """
         import pandas as pd
 
+        return pd.DataFrame(self._client_columns(test))
+
+    def _client_columns(self, test: str) -> dict[str, np.ndarray]:
         if test not in ("own", "all"):
             raise InputError(f"test cannot be {brief(test)}; give it 'own' or 'all'.")
-        return pd.DataFrame(self._clients() if test == "own" else clients.on_all_examples(self._ending(True)))
+        return self._clients() if test == "own" else clients.on_all_examples(self._ending(True))
 
     def worst_tenth(self, y: str | None = None, *, maximize: bool | None = None) -> float:
         """The mean of a column of `per_client` over the tenth of the clients where it is worst.
@@ -166,9 +169,11 @@ class Result:
         columns = self._clients()
         return clients.worst_tenth(columns, y or clients.default_score(columns), maximize)
 
-    def _clients(self) -> dict[str, np.ndarray]:
+    def _clients(self, scorer: clients.Scorer | None = None) -> dict[str, np.ndarray]:
         if self._details.get("clients") is None:
-            self._details["clients"] = clients.on_own_examples(self._ending(with_data=True))
+            self._details["clients"] = (scorer or clients.Scorer()).on_own_examples(
+                self._ending(with_data=True)
+            )
         return self._details["clients"]
 
     def _ending(self, with_data: bool = False, with_loss: bool = False) -> Ending:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from fedjax_sim.results import labels, selecting, tuning
 from fedjax_sim.results.grid import Grid, Paths
 from fedjax_sim.results.result import Result
+from fedjax_sim.results.saved.client_table import score_clients
 from fedjax_sim.results.targets import Goal
 from fedjax_sim.results.unread import UnreadExperiment, read
 
@@ -86,7 +87,9 @@ class Sweep:
         """`Result.per_client` for each run that did not diverge, after the swept paths and `seed`."""
         from fedjax_sim.results import tables
 
-        return tables.of_each_run(self._grid, lambda position: self.results[position].per_client(test))
+        if test == "own":
+            score_clients(self.results)
+        return tables.of_each_run(self._grid, lambda position: self.results[position]._client_columns(test))
 
     def summary(self, y: str | None = None) -> pd.DataFrame:
         """A row for each cell: the mean and sd over seeds of the last `y`, or NaN if a seed diverged."""

@@ -1,5 +1,7 @@
 """A sweep as DataFrames."""
 
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -24,7 +26,7 @@ def tidy(grid: Grid) -> pd.DataFrame:
     taken = {*table.columns, "diverged"}
     for name in dict.fromkeys(name for result in grid.results for name in result.metrics):
         pieces = [
-            result.metrics.get(name, np.full(length, np.nan))
+            result.metrics[name] if name in result.metrics else np.full(length, np.nan)
             for result, length in zip(grid.results, lengths, strict=True)
         ]
         table[f"{name} (metric)" if name in taken else name] = np.concatenate(pieces)
@@ -32,16 +34,21 @@ def tidy(grid: Grid) -> pd.DataFrame:
     return table
 
 
-def of_each_run(grid: Grid, table_of: Callable[[int], pd.DataFrame]) -> pd.DataFrame:
-    """The runs' own tables as one. `table_of` takes a run's position."""
+def of_each_run(grid: Grid, table_of: Callable[[int], Mapping[str, np.ndarray]]) -> pd.DataFrame:
+    """The runs' own tables as one. `table_of` takes a run's position, and gives its columns."""
     results = grid.results
     runs = [(n, at) for n, cell in enumerate(grid.cells) for at in cell.positions if not results[at].diverged]
     if not runs:
         return pd.DataFrame(columns=[*grid.paths, "seed"])
     own = [table_of(at) for _, at in runs]
-    cells, seeds = np.repeat([(n, results[at].seed) for n, at in runs], list(map(len, own)), axis=0).T
+    lengths = [len(next(iter(columns.values()))) for columns in own]
+    cells, seeds = np.repeat([(n, results[at].seed) for n, at in runs], lengths, axis=0).T
     settings = _settings(grid).take(cells).reset_index(drop=True).assign(seed=seeds)
-    return pd.concat([settings, pd.concat(own, ignore_index=True)], axis="columns")
+    blocks = []
+    for _, group in itertools.groupby(own, lambda columns: [(name, columns[name].dtype) for name in columns]):
+        alike = list(group)
+        blocks.append(pd.DataFrame({name: np.concatenate([one[name] for one in alike]) for name in alike[0]}))
+    return pd.concat([settings, pd.concat(blocks, ignore_index=True)], axis="columns")
 
 
 def summary(grid: Grid, y: str) -> pd.DataFrame:
@@ -72,13 +79,16 @@ def costs(grid: Grid, goal: Goal) -> pd.DataFrame:
 
 def summary_text(grid: Grid, y: str) -> str:
     """The summary for a terminal, with words in place of NaN."""
-    table = summary(grid, y).astype(object)
-    for path in grid.paths:
-        table[path] = [cell.labels[path] for cell in grid.cells]
-    for column, digits in ((f"{y}_mean", 4), (f"{y}_sd", 2)):
-        table[column] = ["-" if np.isnan(value) else f"{value:#.{digits}g}" for value in table[column]]
-    table.loc[table["diverged"] > 0, f"{y}_mean"] = "diverged"
-    return table.to_string(index=False)
+    table = summary(grid, y)
+    texts = {name: list(map(str, table[name].tolist())) for name in table}
+    texts |= {path: [cell.labels[path] for cell in grid.cells] for path in grid.paths}
+    for name, digits in ((f"{y}_mean", 4), (f"{y}_sd", 2)):
+        texts[name] = ["-" if math.isnan(value) else f"{value:#.{digits}g}" for value in table[name]]
+    for row in np.flatnonzero(table["diverged"]):
+        texts[f"{y}_mean"][row] = "diverged"
+    columns = [[name, *column] for name, column in texts.items()]
+    widths = [max(map(len, column)) for column in columns]
+    return "\n".join(" ".join(map(str.rjust, row, widths)) for row in zip(*columns, strict=True))
 
 
 def _by_cell(grid: Grid, columns: Mapping[str, Sequence[Any]]) -> pd.DataFrame:
