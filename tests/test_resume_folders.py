@@ -172,7 +172,7 @@ def test_runs_that_ended_while_the_disk_was_full_are_written_once_there_is_room(
 def test_the_command_prints_results_that_it_cannot_save(tmp_path, monkeypatch, capsys):
     argv = ["run", f"--task={PLAIN.task}", "--rounds=12", "--nocache", f"--out={tmp_path}"]
     with monkeypatch.context() as patch:
-        patch.setattr(saving, "_write_table", no_space)
+        patch.setattr(saving, "write_table", no_space)
         assert main(argv) == 2
     out, err = capsys.readouterr()
     assert "gap" in out and out.endswith("Not saved.\n")
@@ -247,8 +247,8 @@ def edited(pattern, **entries):
         (lambda folder: shutil.rmtree(folder / "checkpoints"), "checkpoints of .* are missing"),
         (edited("experiment.json", checkpoint="../experiment.json"), "as a checkpoint, which is none"),
         (edited("checkpoints/*.json", runs=None), "does not fit"),
-        (edited("checkpoints/*.json", format=2), "upgrade fedjax_sim"),
-        (edited("experiment.json", format=2), "has format 2, and this fedjax_sim reads up to 1; upgrade"),
+        (edited("checkpoints/*.json", format=3), "upgrade fedjax_sim"),
+        (edited("experiment.json", format=3), "has format 3, and this fedjax_sim reads up to 2; upgrade"),
     ],
 )
 def test_a_damaged_or_newer_folder_gets_the_cause_and_is_left_alone(tmp_path, damage, advice):

@@ -1,4 +1,4 @@
-"""The folders in tests/saved were written in format 1. Every version must open, resume and extend them.
+"""The folders in tests/saved are of formats 1 and 2. Every version must open, resume and extend them.
 
 They are never written again. If a test here fails, users' saved runs have stopped working too.
 """
@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import fedjax_sim as fs
+from fedjax_sim.results.saved import manifest
 from tests.studies import counting_rounds, no_plots  # noqa: F401
 
 SAVED = pathlib.Path(__file__).parent / "saved"
@@ -44,6 +45,9 @@ SWEEP = {
     ),
 }
 SWEEP["late"] = SWEEP["queue"].replace(seed=1)
+# In format 2, finished: 102 runs of two structures.
+LARGE = fs.Experiment(task=TASK, rounds=2, eval_every=2)
+GRID = {"algorithm": [fs.algorithms.FedAvg(), fs.algorithms.Scaffold()], "algorithm.lr": [0.01, 0.03, 0.1]}
 
 
 def copy_of(name, tmp_path):
@@ -74,7 +78,24 @@ def test_the_saved_run_opens_and_is_extended(tmp_path):
     assert_close(extended, fs.run(RUN.replace(rounds=12), devices=1), saved.metrics)
 
 
-def test_the_killed_sweep_opens_and_is_resumed_and_extended(tmp_path):
+def test_the_large_sweep_opens_and_is_extended(tmp_path):
+    folder = copy_of("large", tmp_path)
+    saved, longer = fs.load(folder), LARGE.replace(rounds=4)
+    with counting_rounds() as trained:
+        reopened, extended = (fs.sweep(one, GRID, seeds=17, out=folder) for one in (LARGE, longer))
+    assert sum(trained) == 102 * 2
+    for experiment, sweeps in (LARGE, [saved, reopened]), (longer, [extended, fs.load(folder)]):
+        unbroken = fs.sweep(experiment, GRID, seeds=17, devices=1)
+        for sweep in sweeps:
+            assert sweep.settings == unbroken.settings
+            for run, expected in zip(sweep.results, unbroken.results, strict=True):
+                assert run.experiment == expected.experiment
+                assert_close(run, expected, saved.results[0].metrics)
+
+
+@pytest.mark.parametrize("most_plain_runs", [100, 1], ids=["in format 1", "in format 2"])
+def test_the_killed_sweep_opens_and_is_resumed_and_extended(tmp_path, monkeypatch, most_plain_runs):
+    monkeypatch.setattr(manifest, "MOST_PLAIN_RUNS", most_plain_runs)
     pytest.importorskip("dp_accounting")
     folder = copy_of("sweep", tmp_path)
     saved = fs.load(folder)

@@ -185,7 +185,7 @@ def test_a_full_disk_leaves_the_earlier_run_whole(tmp_path, monkeypatch):
         raise OSError(errno.ENOSPC, "No space left on device")
 
     before = contents(result([2, 1]).save(tmp_path))
-    monkeypatch.setattr(saving, "_write_table", full)
+    monkeypatch.setattr(saving, "write_table", full)
     with pytest.raises(fs.InputError, match="No space left"):
         result([4, 3]).save(tmp_path, overwrite=True)
     assert contents(tmp_path) == before
@@ -218,7 +218,7 @@ def test_a_file_written_by_hand_may_leave_arguments_out(tmp_path, encoding):
         (b'{"format": 1,\n"experiment": {},}', "line 2"),
         (b"\x89PNG\r\n\x1a\n", "not JSON text"),
         (b"[1]", "does not describe an experiment"),
-        (b'{"format": 2}', "upgrade fedjax_sim"),
+        (b'{"format": 3}', "upgrade fedjax_sim"),
         (b'{"format": "one", "experiment": {}}', "unknown format"),
         (b'{"format": 1, "experiment": 5}', "describe an Experiment"),
         (b'{"format": 1, "experiment": null}', "several experiments"),

@@ -14,6 +14,7 @@ from fedjax_sim.core.part import Part, builtin_parts, defined_part, fingerprint
 
 MAX_INLINE_NUMBERS = 10_000
 MAX_DEPTH = 64
+_AS_THEY_ARE = frozenset({type(None), bool, int, str})
 
 
 class Opaque:
@@ -38,50 +39,69 @@ def encode(value: Any, arrays: MutableMapping[str, np.ndarray] | None = None, pe
     A user's data, and any large array, becomes a fingerprint; `arrays`, if given, collects them under it.
     A user's code becomes its import path.
     """
-    if isinstance(value, Part):
-        return {"part": value.saved_name(), **_encode_fields(value, arrays)}
-    if isinstance(value, np.generic):
-        value = value.item()
-    if isinstance(value, float) and not math.isfinite(value):
-        return {"number": str(value)}
-    if value is None or isinstance(value, bool | int | float | str):
-        return value
-    if isinstance(value, np.ndarray):
-        return _encode_array(value, arrays, personal)
-    if isinstance(value, Frame) or is_dataframe(value):
-        frame = value if isinstance(value, Frame) else Frame.of(value)
-        return {"frame": _encode_array(frame.packed, arrays, personal=True)}
-    if isinstance(value, Mapping):
-        return {"dict": {str(key): encode(item, arrays, personal) for key, item in value.items()}}
-    if isinstance(value, list | tuple):
-        return [encode(item, arrays, personal) for item in value]
-    if isinstance(value, Opaque):
-        return {"object": _import_path(value.cls), "digest": value.digest}
-    if hasattr(value, "__qualname__"):
-        return {"code": _import_path(value)}
-    fields = _encode_fields(value, arrays) if dataclasses.is_dataclass(value) else None
-    return {"object": _import_path(type(value)), "arguments": fields}
+    return Encoder(arrays).encode(value, personal)
+
+
+class Encoder:
+    """`encode` for many values. What they share is described once, so no description may be edited."""
+
+    def __init__(self, arrays: MutableMapping[str, np.ndarray] | None = None) -> None:
+        self.arrays = {} if arrays is None else arrays
+        # Each value is kept beside its description, so that no other can take its id.
+        self._known: dict[tuple[int, bool], tuple[Any, Any]] = {}
+
+    def encode(self, value: Any, personal: bool = False) -> Any:
+        if type(value) in _AS_THEY_ARE or (type(value) is float and math.isfinite(value)):
+            return value
+        key = id(value), personal
+        if key not in self._known:
+            self._known[key] = value, self._described(value, personal)
+        return self._known[key][1]
+
+    def _described(self, value: Any, personal: bool) -> Any:
+        if isinstance(value, Part):
+            return {"part": value.saved_name(), **self._fields(value)}
+        if isinstance(value, np.generic):
+            value = value.item()
+        if isinstance(value, float) and not math.isfinite(value):
+            return {"number": str(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, np.ndarray):
+            return self._array(value, personal)
+        if isinstance(value, Mapping):
+            return {"dict": {str(key): self.encode(item, personal) for key, item in value.items()}}
+        if isinstance(value, list | tuple):
+            return [self.encode(item, personal) for item in value]
+        if isinstance(value, Frame) or is_dataframe(value):
+            frame = value if isinstance(value, Frame) else Frame.of(value)
+            return {"frame": self._array(frame.packed, personal=True)}
+        if isinstance(value, Opaque):
+            return {"object": _import_path(value.cls), "digest": value.digest}
+        if hasattr(value, "__qualname__"):
+            return {"code": _import_path(value)}
+        fields = self._fields(value) if dataclasses.is_dataclass(value) else None
+        return {"object": _import_path(type(value)), "arguments": fields}
+
+    def _fields(self, value: Any) -> dict[str, Any]:
+        fields = list(dataclasses.fields(value))
+        if not isinstance(value, Part):
+            # Flax adds `parent` to every module, and its default initialisers have no import path.
+            fields = [f for f in fields if f.name != "parent" and getattr(value, f.name) is not f.default]
+        return {
+            f.name: self.encode(getattr(value, f.name), f.metadata.get("personal", False)) for f in fields
+        }
+
+    def _array(self, array: np.ndarray, personal: bool) -> Any:
+        if not personal and array.size <= MAX_INLINE_NUMBERS and array.dtype.kind in "biuf":
+            return {"array": array.tolist(), "dtype": array.dtype.name}
+        digest = fingerprint(array)
+        self.arrays[digest] = array.astype(str) if array.dtype.kind == "O" else array
+        return {"fingerprint": digest, "shape": list(array.shape), "dtype": array.dtype.name}
 
 
 def _import_path(code: Any) -> str:
     return f"{code.__module__}:{code.__qualname__}"
-
-
-def _encode_fields(value: Any, arrays: MutableMapping[str, np.ndarray] | None) -> dict[str, Any]:
-    fields = list(dataclasses.fields(value))
-    if not isinstance(value, Part):
-        # Flax adds `parent` to every module, and its default initialisers have no import path.
-        fields = [f for f in fields if f.name != "parent" and getattr(value, f.name) is not f.default]
-    return {f.name: encode(getattr(value, f.name), arrays, f.metadata.get("personal", False)) for f in fields}
-
-
-def _encode_array(array: np.ndarray, arrays: MutableMapping[str, np.ndarray] | None, personal: bool) -> Any:
-    if not personal and array.size <= MAX_INLINE_NUMBERS and array.dtype.kind in "biuf":
-        return {"array": array.tolist(), "dtype": array.dtype.name}
-    digest = fingerprint(array)
-    if arrays is not None:
-        arrays[digest] = array.astype(str) if array.dtype.kind == "O" else array
-    return {"fingerprint": digest, "shape": list(array.shape), "dtype": array.dtype.name}
 
 
 def decode(value: Any, arrays: Mapping[str, np.ndarray] | None = None, trust_code: bool = False) -> Any:

@@ -12,10 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_sim.core import paths
 from fedjax_sim.core.captured import captured, functions_of, is_users
 from fedjax_sim.core.dataset import Assignment, Dataset
-from fedjax_sim.core.part import fingerprint, values
+from fedjax_sim.core.part import Part, fingerprint, values
 from fedjax_sim.core.version import VERSION
 from fedjax_sim.data import Data
 from fedjax_sim.data.base import loaded
@@ -24,6 +23,7 @@ from fedjax_sim.tasks import Task
 
 # Python's bytecode, and what counts as a user's code, may change from one version to the next.
 CODE_READER = f"fedjax_sim {VERSION} on {sys.implementation.cache_tag}"
+_WITHOUT_CODE = frozenset({type(None), bool, int, float, str})
 
 
 def of_data(experiments: Sequence[Experiment], known: Mapping[str, np.ndarray]) -> list[dict[str, str]]:
@@ -40,13 +40,15 @@ def of_data(experiments: Sequence[Experiment], known: Mapping[str, np.ndarray]) 
 
     @functools.cache
     def of_task(task: Any) -> dict[str, str]:
-        data = getattr(task, "data", None)
-        if not isinstance(data, Data) or type(data).generator is not Data.generator:
-            return {}
-        digest = _digest([of_examples(data), *map(_of_array, _holding(task.dataset().clients))])
+        digest = _digest([of_examples(task.data), *map(_of_array, _holding(task.dataset().clients))])
         return dict.fromkeys(_sources(task, "task"), digest)
 
-    return [of_task(experiment.task) for experiment in experiments]
+    return [of_task(each.task) if _loads_data(each.task) else {} for each in experiments]
+
+
+def _loads_data(task: Task) -> bool:
+    data = getattr(task, "data", None)
+    return isinstance(data, Data) and type(data).generator is Data.generator
 
 
 def _sources(value: Any, path: str) -> Iterator[str]:
@@ -72,11 +74,28 @@ def _of_array(array: np.ndarray | None) -> str | None:
     return _digest(array.tolist()) if array.dtype.kind == "O" else fingerprint(array)
 
 
-def of_code(experiment: Experiment) -> dict[str, str]:
-    """A digest of each of a user's functions by its name, and one of the outside values that they read."""
+def of_code(experiments: Sequence[Experiment]) -> list[dict[str, str]]:
+    """For each experiment, a digest of each user's function by name, and one of the outside values read."""
+    by_id: dict[int, list[Any]] = {}
+
+    def below(node: Any) -> list[Any]:
+        children = values(node) if isinstance(node, Part) else node if isinstance(node, Mapping) else {}
+        found = []
+        for child in children.values():
+            if type(child) not in _WITHOUT_CODE:
+                if id(child) not in by_id:
+                    by_id[id(child)] = functions_of(child) + below(child)
+                found += by_id[id(child)]
+        return found
+
+    held = [tuple(below(experiment)) for experiment in experiments]
+    digests = {key: _of_functions(key, one) for key, one in dict(zip(held, experiments, strict=True)).items()}
+    return [digests[functions] for functions in held]
+
+
+def _of_functions(held: Sequence[Any], experiment: Experiment) -> dict[str, str]:
     outside = captured(experiment)
-    arguments = paths.all_paths(experiment).values()
-    functions = [*(function for value in arguments for function in functions_of(value)), *outside]
+    functions = [*held, *outside]
     bodies: dict[str, list[Any]] = {}
     for function in filter(is_users, (inspect.unwrap(one) for one in functions if callable(one))):
         # The methods that dataclasses generate are not the user's.

@@ -111,7 +111,8 @@ class Keeper:
         runs = list(self.ledger["runs"])
         # Runs that go on have a store of their own, which the next checkpoint replaces whole.
         for group in filter(None, (self._unwritten, going)):
-            store = ledger.add_store(self._folder, {number: _tree(one) for number, one in group.items()})
+            trees = {number: _tree(one) for number, one in group.items()}
+            store = ledger.add_store(self._folder, trees, self.ledger["format"])
             for number, one in group.items():
                 facts = saving.facts_of(one.result) | {"environment": one.result.environment}
                 runs[number] = runs[number] | facts | {"store": store, "complete": one.is_complete}
@@ -133,9 +134,12 @@ class Keeper:
     def _tidy(self) -> None:
         """Deletes what `experiment.json` does not need. It is asked, since a commit may have half failed."""
         file = self._folder / manifest.NAME
-        with contextlib.suppress(InputError, LookupError):
+        with contextlib.suppress(InputError, LookupError, TypeError, ValueError):
             name = manifest.read(file).get("checkpoint") if file.exists() else None
-            needed = [] if name is None else [name, *ledger.names_in(ledger.read_ledger(self._folder, name))]
+            needed = []
+            if name is not None:
+                book = self.ledger if name == self._checkpoint else ledger.read_ledger(self._folder, name)
+                needed = [name, *ledger.names_in(book)]
             ledger.delete_all_but(self._folder, needed)
 
     def finish(self, outcome: Result | Sweep) -> None:

@@ -7,7 +7,7 @@ import pathlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from fedjax_sim.core.description import encode
+from fedjax_sim.core.description import Encoder, encode
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import defined_part
 from fedjax_sim.experiment import Experiment
@@ -31,22 +31,21 @@ class Study(NamedTuple):
 
 def new_ledger(study: Study, arrays: saving.Arrays) -> Ledger:
     """The ledger of a study that has not begun. `arrays` collects what it holds only as fingerprints."""
-    base = encode(study.base, arrays)
+    encoder = Encoder(arrays)
+    base = encoder.encode(study.base)
     stand_ins: Any = study.runs  # A grid groups by the settings alone.
     groups = Grid(stand_ins, [run.settings for run in study.runs]).cells
     firsts = [study.runs[group.positions[0]].experiment for group in groups]
     cell_of = {place: number for number, group in enumerate(groups) for place in group.positions}
+    cells = [saving.describe_cell(*cell, base, encoder) for cell in zip(groups, firsts, strict=True)]
+    digests = zip(cells, fingerprints.of_data(firsts, arrays), fingerprints.of_code(firsts), strict=True)
     return {
-        "format": manifest.FORMAT,
+        "format": manifest.format_for(len(study.runs)),
         "kind": study.kind,
         "experiment": base,
         "x64": layouts.is_x64(),
         "code_reader": fingerprints.CODE_READER,
-        "cells": [
-            saving.describe_cell(group, first, base, arrays)
-            | {"data": data, "code": fingerprints.of_code(first)}
-            for group, first, data in zip(groups, firsts, fingerprints.of_data(firsts, arrays), strict=True)
-        ],
+        "cells": [cell | {"data": data, "code": code} for cell, data, code in digests],
         "runs": [
             {"cell": cell_of[place], "seed": run.experiment.seed} for place, run in enumerate(study.runs)
         ],
@@ -55,18 +54,17 @@ def new_ledger(study: Study, arrays: saving.Arrays) -> Ledger:
 
 def continued(saved: Ledger, new: Ledger, folder: pathlib.Path) -> Ledger:
     """The new ledger with the saved one's progress. Raises `InputError`, with the differences, if any."""
-    of_runs = (phrase for place in range(len(new["runs"])) for phrase in _of_run(saved, new, place))
-    found = list(_of_studies(saved, new)) or list(dict.fromkeys(of_runs))
+    found = list(_of_studies(saved, new)) or list(dict.fromkeys(_of_runs(saved, new)))
     if found:
         more = f"; and {len(found) - _MOST_SHOWN:,} more" * (len(found) > _MOST_SHOWN)
         raise InputError(
             f"{folder} holds another {saved['kind']} ({'; '.join(found[:_MOST_SHOWN])}{more}); name another "
             "folder, or start afresh with overwrite=True, or --overwrite."
         )
-    runs = []
+    runs, rounds_before, rounds_now = [], _rounds(saved), _rounds(new)
     for before, now in zip(saved["runs"], new["runs"], strict=True):
         run = before | now
-        if manifest.experiment_of(saved, before)["rounds"] != manifest.experiment_of(new, now)["rounds"]:
+        if rounds_before[before["cell"]] != rounds_now[now["cell"]]:
             run["complete"] = False
             if run.get("status") == "finished":
                 run["status"] = "interrupted"
@@ -92,22 +90,36 @@ def _axes(ledger: Ledger) -> dict[str, str]:
     return {path: f"[{', '.join(dict.fromkeys(row[path] for row in rows))}]" for path in rows[0]}
 
 
-def _of_run(saved: Ledger, new: Ledger, place: int) -> Iterator[str]:
-    before, now = saved["runs"][place], new["runs"][place]
-    cells = saved["cells"][before["cell"]], new["cells"][now["cell"]]
-    first, second = manifest.experiment_of(saved, before), manifest.experiment_of(new, now)
-    if second["rounds"] < before.get("rounds_done", 0):
-        yield f"it has done {before['rounds_done']:,} rounds, and rounds is now {second['rounds']:,}"
-    free = ["rounds", *["eval_every"] * (first["rounds"] != second["rounds"])]
-    data = [cell["data"] for cell in cells]
-    # What a data part loads is all that counts of it, so its file may move.
-    free += [path for path, digest in data[0].items() if data[1].get(path) == digest]
-    if described := list(_differences(first, second, "", free)):
-        yield from described
-        return
-    yield from (f"the contents of {path} have changed" for path in _unequal(*data))
-    if saved["code_reader"] == new["code_reader"]:
-        yield from (f"{name} has changed" for name in _unequal(*(cell["code"] for cell in cells)))
+def _rounds(ledger: Ledger) -> list[int]:
+    """Those of each cell."""
+    return [
+        manifest.with_changes(ledger["experiment"], cell["changes"])["rounds"] for cell in ledger["cells"]
+    ]
+
+
+def _of_runs(saved: Ledger, new: Ledger) -> Iterator[str]:
+    rounds, compared = _rounds(new), set()
+    same_base = json.dumps(saved["experiment"]) == json.dumps(new["experiment"])
+    for before, now in zip(saved["runs"], new["runs"], strict=True):
+        if rounds[now["cell"]] < before.get("rounds_done", 0):
+            yield f"it has done {before['rounds_done']:,} rounds, and rounds is now {rounds[now['cell']]:,}"
+        same_seed, pair = before["seed"] == now["seed"], (before["cell"], now["cell"])
+        if same_seed and pair in compared:
+            continue
+        compared.add(pair)
+        cells = saved["cells"][before["cell"]], new["cells"][now["cell"]]
+        data = [cell["data"] for cell in cells]
+        if not (same_seed and same_base and repr(cells[0]["changes"]) == repr(cells[1]["changes"])):
+            first, second = manifest.experiment_of(saved, before), manifest.experiment_of(new, now)
+            free = ["rounds", *["eval_every"] * (first["rounds"] != second["rounds"])]
+            # What a data part loads is all that counts of it, so its file may move.
+            free += [path for path, digest in data[0].items() if data[1].get(path) == digest]
+            if described := list(_differences(first, second, "", free)):
+                yield from described
+                continue
+        yield from (f"the contents of {path} have changed" for path in _unequal(*data))
+        if saved["code_reader"] == new["code_reader"]:
+            yield from (f"{name} has changed" for name in _unequal(*(cell["code"] for cell in cells)))
 
 
 def _unequal(saved: Mapping[str, str], new: Mapping[str, str]) -> list[str]:

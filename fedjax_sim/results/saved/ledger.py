@@ -14,7 +14,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedjax_sim.core.errors import InputError, brief
-from fedjax_sim.results.saved import manifest
+from fedjax_sim.results.saved import manifest, stacks
 from fedjax_sim.results.saved.folder import write_text
 from fedjax_sim.results.saved.store import read_store, write_store
 
@@ -24,18 +24,19 @@ _STORE, _LEDGER = r"store-[0-9a-f]{16}", r"ledger-[0-9a-f]{16}\.json"
 Ledger = dict[str, Any]
 
 
-def add_store(folder: pathlib.Path, runs: Mapping[int, Any]) -> str:
+def add_store(folder: pathlib.Path, runs: Mapping[int, Any], version: int) -> str:
     """Writes a tree for each of some runs, by their places in the ledger. Returns the store's name."""
     name = f"store-{secrets.token_hex(8)}"
     (folder / FOLDER).mkdir(exist_ok=True)
-    write_store(folder / FOLDER / name, {str(number): tree for number, tree in runs.items()})
+    tree = stacks.stacked(runs) if version == manifest.STACKED else {str(key): runs[key] for key in runs}
+    write_store(folder / FOLDER / name, tree)
     return name
 
 
 def add_ledger(folder: pathlib.Path, ledger: Ledger) -> str:
     """Writes a ledger, and returns its name."""
     name = f"ledger-{secrets.token_hex(8)}.json"
-    write_text(folder / FOLDER / name, json.dumps(ledger))
+    write_text(folder / FOLDER / name, json.dumps(ledger | {"runs": manifest.runs_written(ledger["runs"])}))
     return name
 
 
@@ -47,14 +48,20 @@ def read_ledger(folder: pathlib.Path, name: Any) -> Ledger:
             f"The checkpoints of {folder} are missing ({file.name}); copy the run's whole folder again, or "
             "start afresh with overwrite=True, or --overwrite."
         )
-    return manifest.read(file)
+    ledger = manifest.read(file)
+    return ledger | {"runs": manifest.runs_in(ledger)}
 
 
 def read_runs(folder: pathlib.Path, ledger: Ledger) -> dict[int, Any]:
     """The tree of each run that has begun, by its place."""
     names = {number: run["store"] for number, run in enumerate(ledger["runs"]) if "store" in run}
-    stores = {name: read_store(_path(folder, name, _STORE)) for name in set(names.values())}
-    return {number: stores[name][str(number)] for number, name in names.items()}
+    stores = {name: _by_place(read_store(_path(folder, name, _STORE))) for name in set(names.values())}
+    return {number: stores[name][number] for number, name in names.items()}
+
+
+def _by_place(store: Any) -> dict[int, Any]:
+    """A large sweep that an earlier version began has stores of both formats."""
+    return stacks.unstacked(store) if isinstance(store, list) else {int(key): store[key] for key in store}
 
 
 def names_in(ledger: Ledger) -> set[str]:

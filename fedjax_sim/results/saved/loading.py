@@ -15,7 +15,7 @@ from fedjax_sim.experiment import Experiment
 from fedjax_sim.results import labels
 from fedjax_sim.results.result import Result, Status
 from fedjax_sim.results.saved import folder as files
-from fedjax_sim.results.saved import ledger, manifest
+from fedjax_sim.results.saved import ledger, manifest, stacks
 from fedjax_sim.results.saved.archive import read_tree
 from fedjax_sim.results.sweep import Sweep
 from fedjax_sim.results.unread import UnreadExperiment, UnreadSetting
@@ -82,10 +82,13 @@ def _from_files(file: pathlib.Path, contents: dict[str, Any]) -> tuple[dict[str,
     trees = {name: read_tree(file.with_name(name)) for name in files.TREES}
     if contents["kind"] == "run":
         return contents, [trees]
-    count = len(contents["runs"])
-    if any(len(tree) != count for tree in trees.values()):
-        raise ValueError(f"it lists {count} runs, and they hold another number")
-    return contents, [{name: tree[place] for name, tree in trees.items()} for place in range(count)]
+    runs = manifest.runs_in(contents)
+    if contents["format"] == manifest.STACKED:
+        trees = {name: stacks.unstacked(tree) for name, tree in trees.items()}
+    if any(len(tree) != len(runs) for tree in trees.values()):
+        raise ValueError(f"it lists {len(runs)} runs, and they hold another number")
+    each: list[Trees] = [{name: tree[place] for name, tree in trees.items()} for place in range(len(runs))]
+    return contents | {"runs": runs}, each
 
 
 def _from_checkpoint(file: pathlib.Path, contents: dict[str, Any]) -> tuple[dict[str, Any], list[Trees]]:
@@ -148,9 +151,10 @@ def _sweep(contents: Any, trees: Sequence[Trees], arrays: Arrays, trust_code: bo
     base, cells, runs = contents["experiment"], contents["cells"], contents["runs"]
     paths = cells[0]["settings"] if cells else ()
     columns = {path: _column(cells, path, arrays, trust_code) for path in paths}
+    described = [manifest.with_changes(base, cell["changes"]) for cell in cells]
     results = []
     for run, own_trees in zip(runs, trees, strict=True):
-        description = manifest.experiment_of(contents, run)
+        description = {**described[run["cell"]], "seed": run["seed"]}
         facts = {"environment": contents["environment"], **run}
         results.append(result_of(facts, UnreadExperiment(description, arrays, trust_code), own_trees))
     return Sweep(
@@ -166,9 +170,13 @@ def _column(cells: Sequence[Any], path: str, arrays: Arrays, trust_code: bool) -
     """A path's value in each cell. Unless all can be rebuilt and told apart, saved labels stand for them."""
     saved = [UnreadSetting(cell["labels"][path], cell["settings"][path]) for cell in cells]
     stand_ins = [each.description if labels.is_scalar(each.description) else each for each in saved]
+    if not any(isinstance(each, UnreadSetting) for each in stand_ins):
+        return stand_ins
     try:
-        values = [decode(each.description, arrays, trust_code) for each in saved]
+        distinct = {repr(each.description): each.description for each in saved}
+        decoded = {text: decode(description, arrays, trust_code) for text, description in distinct.items()}
     except InputError:
         return stand_ins
+    values = [decoded[repr(each.description)] for each in saved]
     rebuilt = labels.labels(values, labels.below(path, cells[0]["settings"]))
     return values if len(set(rebuilt)) == len(set(saved)) else stand_ins

@@ -1,26 +1,61 @@
 """`experiment.json`: its text, its version, and a cell's experiment as changes to the base."""
 
+import collections
 import json
 import pathlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fedjax_sim.core.errors import InputError, brief
 
 NAME = "experiment.json"
-FORMAT = 1
-MAX_BYTES = 256 * 2**20
+PLAIN, STACKED = 1, 2
+MOST_PLAIN_RUNS = 100
+# 10 kB for each run of the largest sweep.
+MAX_BYTES = 2**30
 
 
 class NewerFormat(InputError):
     """A later version wrote the file."""
 
 
+def format_for(runs: int) -> int:
+    """The format in which so many runs are written."""
+    return PLAIN if runs <= MOST_PLAIN_RUNS else STACKED
+
+
+def runs_written(runs: Sequence[Mapping[str, Any]]) -> Any:
+    """The entry `runs`. Many are written as columns, and what they say alike is written once."""
+    if format_for(len(runs)) == PLAIN:
+        return runs
+    distinct: dict[str, tuple[int, dict[str, Any]]] = {}
+    places = []
+    for run in runs:
+        facts = dict(run)
+        del facts["cell"], facts["seed"]
+        places.append(distinct.setdefault(repr(facts), (len(distinct), facts))[0])
+    columns = {name: [run[name] for run in runs] for name in ("cell", "seed")}
+    return columns | {"entry": places, "entries": [facts for _, facts in distinct.values()]}
+
+
+def runs_in(contents: Mapping[str, Any]) -> Any:
+    """The inverse of `runs_written`, from all of a file's contents."""
+    runs = contents["runs"]
+    if contents["format"] == PLAIN:
+        return runs
+    rows = zip(runs["cell"], runs["seed"], runs["entry"], strict=True)
+    return [{"cell": cell, "seed": seed, **runs["entries"][place]} for cell, seed, place in rows]
+
+
 def to_text(node: Any, indent: str = "") -> str:
-    """JSON for people to edit: an entry to a line, but a list of plain values on one."""
+    """JSON for people to edit: an entry to a line, but on one a list of plain values, or a large table."""
     inner = indent + "  "
     if isinstance(node, dict) and node:
-        lines = [f"{inner}{to_text(key)}: {to_text(item, inner)}" for key, item in node.items()]
+        tables = ("cells", "runs") if not indent and node.get("format") == STACKED else ()
+        lines = [
+            f"{inner}{to_text(key)}: {json.dumps(item) if key in tables else to_text(item, inner)}"
+            for key, item in node.items()
+        ]
         return "{\n" + ",\n".join(lines) + f"\n{indent}}}"
     if isinstance(node, list) and any(isinstance(item, dict) for item in node):
         return "[\n" + ",\n".join(inner + to_text(item, inner) for item in node) + f"\n{indent}]"
@@ -31,11 +66,10 @@ def read(file: pathlib.Path) -> dict[str, Any]:
     """The contents of an `experiment.json` in a format that this version knows."""
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, item in pairs:
-            if key in found:
-                raise InputError(f"{file} gives {key!r} twice in one place; keep one of them.")
-            found[key] = item
+        found = dict(pairs)
+        if len(found) < len(pairs):
+            ((key, _),) = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise InputError(f"{file} gives {key!r} twice in one place; keep one of them.")
         return found
 
     try:
@@ -63,14 +97,14 @@ def read(file: pathlib.Path) -> dict[str, Any]:
 
 def _check_format(file: pathlib.Path, manifest: Any) -> None:
     version = manifest.get("format") if isinstance(manifest, dict) else None
-    if isinstance(version, int) and version > FORMAT:
+    if isinstance(version, int) and version > STACKED:
         raise NewerFormat(
-            f"{file} has format {version}, and this fedjax_sim reads up to {FORMAT}; upgrade fedjax_sim."
+            f"{file} has format {version}, and this fedjax_sim reads up to {STACKED}; upgrade fedjax_sim."
         )
-    if version is not None and version != FORMAT:
-        raise InputError(f'{file} has the unknown format {brief(version)}; write "format": {FORMAT}.')
+    if version not in (None, PLAIN, STACKED):
+        raise InputError(f'{file} has the unknown format {brief(version)}; write "format": {PLAIN}.')
     if version is None or "experiment" not in manifest:
-        outline = f'{{"format": {FORMAT}, "experiment": {{...}}}}'
+        outline = f'{{"format": {PLAIN}, "experiment": {{...}}}}'
         raise InputError(f"{file} does not describe an experiment; write it as {outline}.")
 
 
@@ -79,12 +113,13 @@ def changes(base: Any, other: Any, path: str = "") -> dict[str, Any]:
 
     The empty path stands for the whole.
     """
-    parts = all(isinstance(node, dict) and "part" in node for node in (base, other))
+    parts = isinstance(base, dict) and isinstance(other, dict) and "part" in base and "part" in other
     if not parts or base["part"] != other["part"] or base.keys() != other.keys():
         return {} if base == other else {path: other}
     found = {}
-    for name in other:
-        found.update(changes(base[name], other[name], f"{path}.{name}".lstrip(".")))
+    for name, item in other.items():
+        if item is not base[name]:
+            found.update(changes(base[name], item, f"{path}.{name}".lstrip(".")))
     return found
 
 

@@ -8,15 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from fedjax_sim.core.description import encode
+from fedjax_sim.core.description import Encoder
 from fedjax_sim.core.errors import InputError, SimulationWarning
 from fedjax_sim.results.grid import Cell, Grid
+from fedjax_sim.results.labels import is_scalar
 from fedjax_sim.results.result import Result
 from fedjax_sim.results.saved import folder as files
-from fedjax_sim.results.saved import ledger, manifest
+from fedjax_sim.results.saved import ledger, manifest, stacks
 from fedjax_sim.results.saved.archive import write_tree
-from fedjax_sim.results.saved.client_table import has_clients
+from fedjax_sim.results.saved.client_table import score_clients
 from fedjax_sim.results.saved.lock import locked
+from fedjax_sim.results.saved.spreadsheet import write_table
 from fedjax_sim.results.sweep import Sweep
 from fedjax_sim.results.unread import UnreadExperiment, UnreadSetting
 
@@ -38,20 +40,23 @@ def save(saved: Result | Sweep, path: str | os.PathLike[str], save_arrays: bool 
 def write_results(saved: Result | Sweep, folder: pathlib.Path, save_arrays: bool, **entries: Any) -> None:
     """Writes into a locked folder, with some more entries in its `experiment.json`; or raises `OSError`."""
     arrays: Arrays = {}
-    contents = _describe_sweep(saved, arrays) if isinstance(saved, Sweep) else _describe_run(saved, arrays)
+    encoder = Encoder(arrays)
+    contents = _describe_sweep(saved, encoder) if isinstance(saved, Sweep) else _describe_run(saved, encoder)
     runs = saved.results if isinstance(saved, Sweep) else [saved]
-    scored = [has_clients(run) for run in runs if not run.diverged]
+    score_clients(runs)
+    scored = [run._details.get("clients") is not None for run in runs if not run.diverged]
     each = [trees_of(run) for run in runs]
     with files.scratch_in(folder) as scratch:
         for name in files.TREES:
-            write_tree(
-                scratch / name, [run[name] for run in each] if isinstance(saved, Sweep) else each[0][name]
-            )
+            trees = [run[name] for run in each]
+            if contents["format"] == manifest.STACKED:
+                trees = stacks.stacked(dict(enumerate(trees)))
+            write_tree(scratch / name, trees if isinstance(saved, Sweep) else trees[0])
         if save_arrays and arrays:
             write_tree(scratch / files.ARRAYS, arrays)
-        _write_table(saved.to_dataframe(), scratch / files.TABLE)
+        write_table(saved.to_dataframe(), scratch / files.TABLE)
         if scored and all(scored):
-            _write_table(saved.per_client(), scratch / files.CLIENTS)
+            write_table(saved.per_client(), scratch / files.CLIENTS)
         stopped = _write_plot(saved, scratch / files.PLOT)
         files.commit(scratch, contents | entries)
     if isinstance(stopped, KeyboardInterrupt):
@@ -75,14 +80,14 @@ def trees_of(result: Result) -> dict[str, Any]:
     }
 
 
-def _describe_run(result: Result, arrays: Arrays) -> dict[str, Any]:
-    experiment = _encode(result._experiment, arrays)
-    heading = {"format": manifest.FORMAT, "kind": "run", "experiment": experiment}
+def _describe_run(result: Result, encoder: Encoder) -> dict[str, Any]:
+    experiment = _encode(result._experiment, encoder)
+    heading = {"format": manifest.PLAIN, "kind": "run", "experiment": experiment}
     return {**heading, **facts_of(result), "environment": result.environment}
 
 
-def _describe_sweep(sweep: Sweep, arrays: Arrays) -> dict[str, Any]:
-    base = _encode(sweep._experiment, arrays)
+def _describe_sweep(sweep: Sweep, encoder: Encoder) -> dict[str, Any]:
+    base = _encode(sweep._experiment, encoder)
     environment = sweep.results[0].environment if sweep.results else {}
     runs = {}
     for number, cell in enumerate(sweep._grid.cells):
@@ -91,17 +96,17 @@ def _describe_sweep(sweep: Sweep, arrays: Arrays) -> dict[str, Any]:
             own = {} if result.environment == environment else {"environment": result.environment}
             runs[position] = {"cell": number, **facts_of(result), **own}
     return {
-        "format": manifest.FORMAT,
+        "format": manifest.format_for(len(runs)),
         "kind": "sweep",
         "experiment": base,
         "status": sweep.status,
         "environment": environment,
         "tuned": list(sweep.tuned),
         "cells": [
-            describe_cell(cell, sweep.results[cell.positions[0]]._experiment, base, arrays)
+            describe_cell(cell, sweep.results[cell.positions[0]]._experiment, base, encoder)
             for cell in sweep._grid.cells
         ],
-        "runs": [runs[position] for position in sorted(runs)],
+        "runs": manifest.runs_written([runs[position] for position in sorted(runs)]),
     }
 
 
@@ -117,11 +122,12 @@ def facts_of(result: Result) -> dict[str, Any]:
     }
 
 
-def describe_cell(cell: Cell, experiment: Any, base: Any, arrays: Arrays) -> dict[str, Any]:
+def describe_cell(cell: Cell, experiment: Any, base: Any, encoder: Encoder) -> dict[str, Any]:
     """A cell's settings, and its experiment as changes to the description of the sweep's."""
-    described = _encode(experiment, arrays)
+    described = _encode(experiment, encoder)
     settings = {
-        path: _encode(value, arrays, _is_withheld(described, path)) for path, value in cell.settings.items()
+        path: _encode(value, encoder, not is_scalar(value) and _is_withheld(described, path))
+        for path, value in cell.settings.items()
     }
     changes = manifest.changes(base, described)
     changes.pop("seed", None)
@@ -135,25 +141,12 @@ def _is_withheld(node: Any, path: str) -> bool:
     return '"fingerprint"' in json.dumps(node)
 
 
-def _encode(value: Any, arrays: Arrays, personal: bool = False) -> Any:
+def _encode(value: Any, encoder: Encoder, personal: bool = False) -> Any:
     if isinstance(value, UnreadExperiment):
-        arrays.update(value.arrays)
+        encoder.arrays.update(value.arrays)
     if isinstance(value, UnreadExperiment | UnreadSetting):
         return value.description
-    return encode(value, arrays, personal)
-
-
-def _write_table(table: Any, file: pathlib.Path) -> None:
-    for name in table.columns:
-        if table[name].dtype.kind == "O":
-            table[name] = table[name].map(_as_text)
-    table.rename(columns=_as_text).to_csv(file, index=False, lineterminator="\n", errors="backslashreplace")
-
-
-def _as_text(value: Any) -> Any:
-    """Marks text that a spreadsheet would take for a formula."""
-    is_formula = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if is_formula else value
+    return encoder.encode(value, personal)
 
 
 def _write_plot(saved: Result | Sweep, file: pathlib.Path) -> BaseException | None:
