@@ -3,8 +3,10 @@
 import dataclasses
 import math
 from collections.abc import Callable, Mapping
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.aggregators import Aggregator, Mean
@@ -46,6 +48,8 @@ class Experiment(Part):
         metrics: your own, by name: pure JAX functions from the parameters to a number.
     """
 
+    _flattens_to_floats: ClassVar[bool] = True
+
     task: Task
     algorithm: Algorithm = FedAvg()
     participation: Participation = Full()
@@ -62,6 +66,13 @@ class Experiment(Part):
     matmul_precision: Literal["highest", "high", "default"] = "highest"
     average: Literal["uniform", "linear"] | None = None
     metrics: Mapping[str, Callable[[Any], Any]] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def _conform(cls, name: str, value: Any) -> Any:
+        is_word = (
+            isinstance(value, jax.core.Tracer) and not value.ndim and jnp.isdtype(value.dtype, "integral")
+        )
+        return value if name == "seed" and is_word else super()._conform(name, value)
 
     def check(self) -> None:
         for name in self.metrics:

@@ -13,6 +13,7 @@ import optax.contrib
 from fedjax_sim.core.arguments import BelowOne, NonNegative
 from fedjax_sim.core.errors import InputError, suggest
 from fedjax_sim.core.part import Part
+from fedjax_sim.core.tracing import unless_zero
 from fedjax_sim.core.vector import Vector
 
 __all__ = ["SGD", "Adam", "Optax", "Optimizer"]
@@ -52,7 +53,7 @@ class SGD(Optimizer):
 
     @property
     def is_plain(self) -> bool:
-        return not self.momentum
+        return unless_zero(self.momentum) is None
 
     def build(self, lr: Any) -> optax.GradientTransformation:
         return optax.sgd(lr, self.momentum, self.nesterov)
@@ -66,7 +67,8 @@ class Adam(Optimizer):
     eps: NonNegative = 1e-8
 
     def build(self, lr: Any) -> optax.GradientTransformation:
-        return optax.adam(lr, self.b1, self.b2, self.eps)
+        # Too small to change a step, this gives the square root a finite slope where a gradient is 0.
+        return optax.adam(lr, self.b1, self.b2, self.eps, float(jnp.finfo(jnp.result_type(float)).tiny))
 
 
 class Optax(Optimizer):
@@ -76,7 +78,7 @@ class Optax(Optimizer):
     """
 
     name: str
-    options: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    options: Mapping[str, Any] = dataclasses.field(default_factory=dict, metadata={"traced": False})
 
     def check(self) -> None:
         known = _optax_optimizers()

@@ -153,6 +153,10 @@ class Poisson(Participation):
 
     rate: Probability = 0.1
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("rate",)
+
     def places(self, num_clients: int) -> int:
         # A power of two lets nearby rates share a program.
         return min(num_clients, 2 ** math.ceil(math.log2(binomial.most(self.mean_cohort(num_clients)))))

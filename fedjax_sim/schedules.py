@@ -9,6 +9,7 @@ import numpy as np
 from fedjax_sim.core.arguments import NonNegative, Positive, Probability
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part
+from fedjax_sim.core.tracing import is_traced
 
 __all__ = ["Cosine", "Exponential", "InverseSqrt", "InverseTime", "Piecewise", "Schedule"]
 
@@ -78,7 +79,10 @@ class Piecewise(Schedule):
     def check(self) -> None:
         arrays = self.values, self.boundaries
         if any(
-            a.ndim != 1 or a.dtype.kind not in "iuf" or not np.all(np.isfinite(a) & (a >= 0)) for a in arrays
+            a.ndim != 1
+            or a.dtype.kind not in "iuf"
+            or not (is_traced(a) or np.all(np.isfinite(a) & (a >= 0)))
+            for a in arrays
         ):
             raise InputError("Piecewise needs values and boundaries to be lists of numbers of at least 0.")
         if len(self.values) != len(self.boundaries) + 1 or np.any(

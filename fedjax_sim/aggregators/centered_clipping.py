@@ -7,6 +7,7 @@ from fedjax_sim.aggregators import columns
 from fedjax_sim.aggregators.base import Stack
 from fedjax_sim.aggregators.distances import Offsets
 from fedjax_sim.aggregators.robust import Weighable
+from fedjax_sim.core import loops
 from fedjax_sim.core.arguments import Count, Positive
 from fedjax_sim.core.part import argument
 
@@ -28,11 +29,14 @@ class CenteredClipping(Weighable):
         return True
 
     def reduce(self, stack: Stack) -> jax.Array:
+        assert stack.previous is not None
         shares = columns.shares(stack.weights, stack.rows.dtype)
 
         def step(_: jax.Array, centre: jax.Array) -> jax.Array:
             offsets = Offsets.of(stack.rows, centre)
-            factors = jnp.minimum(1 / offsets.scales, self.radius / offsets.lengths).astype(centre.dtype)
+            factors = (self.radius / jnp.maximum(offsets.lengths, self.radius * offsets.scales)).astype(
+                centre.dtype
+            )
             return centre + offsets.total(shares * factors)
 
-        return jax.lax.fori_loop(0, self.iterations, step, stack.previous)
+        return loops.repeat(self.iterations, loops.known(self.iterations), step, stack.previous)

@@ -1,12 +1,13 @@
-"""Order statistics of each column of a stack, with no sort.
+"""Order statistics of each column of a stack.
 
-XLA's sort on a CPU calls a function for each comparison. Here the k-th smallest number is found bit by bit,
-by counting the numbers below a trial value. That vectorises over the columns, and k may be traced.
+XLA's sort on a CPU calls a function for each comparison. There the k-th smallest number is found bit by bit,
+by counting the numbers below a trial value, which vectorises over the columns. Other platforms sort.
 """
 
 import functools
 import math
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -50,7 +51,7 @@ class Columns:
     """The numbers of the present rows, as integers in the same order. Absent rows come after them all."""
 
     def __init__(self, rows: jax.Array, present: jax.Array) -> None:
-        self._dtype, self._count = rows.dtype, present.sum()
+        self._rows, self._count = rows, present.sum()
         self._limits = jnp.iinfo(f"int{8 * rows.dtype.itemsize}")
         keys = self._reflect(jax.lax.bitcast_convert_type(rows, self._limits.dtype))
         keys = jnp.where(present[:, None], keys, self._limits.max)
@@ -59,19 +60,29 @@ class Columns:
 
     def smallest(self, rank: jax.Array) -> jax.Array:
         """The number that sorting would put at this place, from 0, in each column."""
-        return self._number(self._select(rank))
+        return self._number(jax.lax.platform_dependent(rank, cpu=self._select, default=self._sorted))
 
     def median(self) -> jax.Array:
         """The middle number of each column, or the mean of the middle two."""
+        middle = (self._count - jnp.arange(1, -1, -1)) // 2
+        keys = jax.lax.platform_dependent(cpu=self._middle, default=lambda: tuple(self._sorted(middle)))
+        first, second = map(self._number, keys)
+        return jnp.clip(first / 2 + second / 2, first, second)
+
+    def _sorted(self, ranks: jax.Array) -> jax.Array:
+        """As in `_select`, a rank out of range gives the least or the greatest integer."""
+        ends = self._limits.min, self._limits.max
+        ordered = jnp.pad(jnp.sort(self._keys, axis=0, stable=False), ((1, 1), (0, 0)), constant_values=ends)
+        return jnp.take(ordered, ranks + 1, axis=0, mode="clip")
+
+    def _middle(self) -> tuple[jax.Array, jax.Array]:
         high = self._select(self._count // 2)
 
         def previous() -> jax.Array:
             below = self._fold(jnp.maximum, lambda keys: jnp.where(keys < high, keys, self._limits.min))
             return jnp.where(self._count_below(high) == self._count // 2, below, high)
 
-        low = jax.lax.cond(self._count % 2 == 0, previous, lambda: high)
-        first, second = self._number(low), self._number(high)
-        return jnp.clip(first / 2 + second / 2, first, second)
+        return jax.lax.cond(self._count % 2 == 0, previous, lambda: high), high
 
     def _select(self, rank: jax.Array) -> jax.Array:
         def try_bit(index: jax.Array, found: jax.Array) -> jax.Array:
@@ -95,7 +106,21 @@ class Columns:
         return jnp.where(bits < 0, bits ^ self._limits.max, bits)
 
     def _number(self, keys: jax.Array) -> jax.Array:
-        return jax.lax.bitcast_convert_type(self._reflect(keys), self._dtype)
+        number = jax.lax.bitcast_convert_type(self._reflect(keys), self._rows.dtype)
+        return _chosen(number, self._rows, self._keys[: len(self._rows)] == keys)
+
+
+@jax.custom_jvp
+def _chosen(number: jax.Array, rows: jax.Array, holds: jax.Array) -> jax.Array:
+    """`number`, whose bits carry no derivative, with the mean derivative of the rows that hold it."""
+    return number
+
+
+@_chosen.defjvp
+def _chosen_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    holds = primals[2]
+    slope = jnp.where(holds, tangents[1], 0).sum(0) / jnp.maximum(holds.sum(0), 1).astype(tangents[1].dtype)
+    return _chosen(*primals), slope
 
 
 def median(rows: jax.Array, present: jax.Array) -> jax.Array:

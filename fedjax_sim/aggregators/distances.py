@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.aggregators import columns
+from fedjax_sim.core.derivatives import sqrt
 
 _BLOCK_WIDTH = 4000
 # A centre is kept if its squared distance to the majority is at most so many times the best row's.
@@ -40,6 +41,7 @@ def squared_distances(rows: jax.Array, present: jax.Array) -> jax.Array:
     They come from inner products, which cancel unless they are taken about a point near the rows. The first
     centre is the origin. While some row is much nearer to the majority than the centre is, it takes over.
     """
+    rows = jax.lax.stop_gradient(rows)  # They serve only to choose among the rows.
     largest, both = jnp.finfo(rows.dtype).max, present & present[:, None]
 
     def measure(state: tuple[Any, Any, Any, Any]) -> tuple[Any, Any, Any, Any]:
@@ -128,7 +130,7 @@ class Offsets(NamedTuple):
         plain = squares(jnp.ones_like(rows[:, 0]))
         fits = jnp.isfinite(plain)
         scales = jnp.where(fits, 1, 2.0 ** -(jnp.finfo(rows.dtype).maxexp * 11 // 16)).astype(rows.dtype)
-        return cls(rows, centre, scales, jnp.sqrt(jax.lax.cond(fits.all(), lambda _: plain, squares, scales)))
+        return cls(rows, centre, scales, sqrt(jax.lax.cond(fits.all(), lambda _: plain, squares, scales)))
 
     def total(self, weights: jax.Array) -> jax.Array:
         """The weighted sum of the scaled vectors. As one reduction, a CPU takes a thousand times as long."""

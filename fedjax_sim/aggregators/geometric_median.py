@@ -7,8 +7,11 @@ from fedjax_sim.aggregators import columns
 from fedjax_sim.aggregators.base import Stack
 from fedjax_sim.aggregators.distances import Offsets
 from fedjax_sim.aggregators.robust import Weighable
+from fedjax_sim.core import loops
 from fedjax_sim.core.arguments import Count, NonNegative
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.part import argument
+from fedjax_sim.core.vector import Vector
 
 
 class GeometricMedian(Weighable):
@@ -33,14 +36,18 @@ class GeometricMedian(Weighable):
             point, _, taken = state
             offsets = Offsets.of(stack.rows, point)
             apart = offsets.lengths > 0
-            closeness = jnp.where(apart, shares / offsets.lengths, 0)
+            closeness = jnp.where(apart, shares / nonzero(offsets.lengths), 0)
             pull = offsets.total(closeness)
-            strength = jnp.linalg.norm(pull)
+            strength = Vector(pull).norm()
             # Updates at the point itself hold it back.
             slope = strength - jnp.where(apart, 0, shares).sum()
-            moved = point + pull * (slope / strength / (closeness * offsets.scales).sum())
+            moved = point + pull * (slope / nonzero(strength) / nonzero((closeness * offsets.scales).sum()))
             going = (slope > self.tolerance) & jnp.isfinite(moved).all() & (moved != point).any()
             return jnp.where(going, moved, point), going, taken + 1
 
         start = columns.median(stack.rows, stack.weights > 0), jnp.bool_(True), jnp.int32(0)
-        return jax.lax.while_loop(lambda state: state[1] & (state[2] < self.iterations), step, start)[0]
+        if (most := loops.known(self.iterations)) is None:
+            return jax.lax.while_loop(lambda state: state[1] & (state[2] < self.iterations), step, start)[0]
+        return loops.repeat(
+            most, most, lambda _, now: jax.lax.cond(now[1], step, lambda now: now, now), start
+        )[0]

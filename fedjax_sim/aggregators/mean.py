@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fedjax_sim.aggregators import columns
 from fedjax_sim.aggregators.base import Aggregator, Stack, Standing
 from fedjax_sim.core import trees
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.vector import Vector
 
 
@@ -42,7 +43,7 @@ class Mean(Aggregator):
         if self.weights == "equal":
             return standing.draws.astype(float)
         if self.weights == "unbiased":
-            return standing.draws * standing.share / standing.expected_draws
+            return standing.draws * standing.share / nonzero(standing.expected_draws)
         return standing.draws * standing.share
 
     def combine(self, weighted_sum: Any, total_weight: jax.Array) -> Any:

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algorithms.base import Algorithm, Inbox, Server
 from fedjax_sim.core.arguments import BelowOne, NonNegative, Positive
+from fedjax_sim.core.derivatives import sqrt
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.schedules import Schedule
 
@@ -33,7 +34,7 @@ class _Adaptive(Algorithm):
     def server_step(self, server: Server, inbox: Inbox) -> Server:
         m = self.b1 * server.private["m"] + (1 - self.b1) * inbox.update
         v = self._second_moment(server.private["v"], inbox.update**2)
-        return Server(server.params + inbox.lr * m / (v.map(jnp.sqrt) + self.tau), private={"m": m, "v": v})
+        return Server(server.params + inbox.lr * m / (v.map(sqrt) + self.tau), private={"m": m, "v": v})
 
 
 class FedAdagrad(_Adaptive):

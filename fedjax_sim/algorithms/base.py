@@ -170,6 +170,10 @@ class Algorithm(Part, module="algorithms"):
         """`local_steps` if that is given, and else the number of epochs."""
         return next(work for work in (self.local_steps, self.local_epochs, 1) if work is not None)
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("local_epochs", "local_steps")
+
     def check(self) -> None:
         name = type(self).__name__
         if not self.is_builtin():

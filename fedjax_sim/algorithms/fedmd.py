@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from fedjax_sim import schedules
 from fedjax_sim.algorithms.base import Client, Inbox, Local, Report, Server
 from fedjax_sim.algorithms.personal import Personal
+from fedjax_sim.core import loops, trees
 from fedjax_sim.core.arguments import Count, NonNegative, Positive
 from fedjax_sim.core.part import argument
 from fedjax_sim.core.vector import Vector
@@ -83,4 +84,6 @@ class FedMD(Personal):
 
         # Until somebody has reported, the consensus is zero and has nothing to teach.
         steps = jnp.where(consensus.any(), self.distill_steps, 0)
-        return jax.lax.fori_loop(0, steps, step, (params, self.optimizer.init(params)))[0]
+        start = params, self.optimizer.init(params)
+        taught = loops.repeat(steps, loops.known(self.distill_steps), step, start)[0]
+        return trees.select(steps > 0, taught, params)

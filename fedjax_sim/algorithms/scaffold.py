@@ -5,6 +5,7 @@ from typing import Literal
 from fedjax_sim.algorithms.base import Client, Inbox, Local, Report, Server, Step
 from fedjax_sim.algorithms.fedavg import FedAvg
 from fedjax_sim.core import trees
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.vector import Vector
 
@@ -45,7 +46,7 @@ class Scaffold(FedAvg):
     def client_finish(self, local: Local, client: Client) -> Report:
         update = local.params - client.params
         if self._reuses_gradients:
-            recovered = client.state - client.shared - update / client.lr_sum
+            recovered = client.state - client.shared - update / nonzero(client.lr_sum)
             variate = trees.select(client.lr_sum > 0, recovered, client.state)
         else:
             variate = client.full_gradient(client.params)

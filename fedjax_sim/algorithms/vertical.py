@@ -25,3 +25,7 @@ class VerticalSGD(Pooled):
     noise: NonNegative = 0.0
     bound: Positive = 1024.0
     messages: bool = False
+
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return *super()._read_by_host, "bound"

@@ -13,6 +13,7 @@ from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import argument
 from fedjax_sim.core.problem import Problem, Team
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import numpy_for
 from fedjax_sim.core.vector import Vector
 
 
@@ -52,8 +53,11 @@ class Backdoor(Attack):
                 f"Backdoor's target is {self.target}, and the data has {classes} classes; give a number "
                 f"from 0 to {classes - 1}."
             )
-        replacing = min(scene.cohort, scene.num_clients / max(1, self.count(scene.num_clients)))
-        return _Tools(self._trigger(shape), self.scale or max(1.0, replacing))
+        xp = numpy_for(self.fraction)
+        replacing = xp.minimum(
+            scene.cohort, scene.num_clients / xp.maximum(1.0, self.count(scene.num_clients))
+        )
+        return _Tools(self._trigger(shape), xp.maximum(1.0, replacing) if self.scale is None else self.scale)
 
     def _trigger(self, shape: tuple[int, ...]) -> np.ndarray:
         trigger, size = np.zeros(shape, bool), math.prod(shape)

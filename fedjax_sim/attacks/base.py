@@ -15,6 +15,7 @@ from fedjax_sim.core.labels import Labelling
 from fedjax_sim.core.part import Part, argument
 from fedjax_sim.core.problem import Problem, Team
 from fedjax_sim.core.streams import Purpose, Stream
+from fedjax_sim.core.tracing import rounded
 from fedjax_sim.core.vector import Vector
 
 
@@ -65,9 +66,9 @@ class Attack(Part, module="attacks"):
         ranks = _ranks(np.uint32(seed), jnp.arange(num_clients), num_clients)
         return np.flatnonzero(np.asarray(ranks) < self.count(num_clients))
 
-    def count(self, num_clients: int) -> int:
+    def count(self, num_clients: int) -> Any:
         """How many clients attack."""
-        return round(self.fraction * num_clients)
+        return rounded(self.fraction * num_clients)
 
     def prepare(self, scene: Scene) -> Any:
         """Arrays for the methods below. Raises `InputError` if the attack does not fit the scene."""
@@ -91,7 +92,7 @@ class Attack(Part, module="attacks"):
 
     def bind(self, scene: Scene) -> "Adversary":
         """This attack, ready for a compiled program."""
-        return Adversary(self, self.prepare(scene), np.int32(self.count(scene.num_clients)))
+        return Adversary(self, self.prepare(scene), self.count(scene.num_clients))
 
 
 class Adversary(struct.PyTreeNode):

@@ -39,6 +39,10 @@ class CountSketch(Compression):
     recover: Probability = 0.5
     momentum: BelowOne = 0.9
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("fraction",)
+
     def bind(self, size: int) -> Codec:
         columns = self._columns(size)
         return _Codec(how_many(self.recover, columns), self.momentum, size, self.rows, columns)

@@ -1,6 +1,6 @@
-"""The k largest of many numbers, for a traced k and with no sort.
+"""The k largest of many numbers, for a traced k, which `lax.top_k` cannot take.
 
-On a CPU `lax.top_k` is tens of times slower than this search, and its k sets a shape.
+On a CPU a sort is tens of times slower than a search bit by bit. Other platforms sort.
 """
 
 import math
@@ -11,15 +11,21 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.compression import blocks
+from fedjax_sim.core.tracing import is_traced, numpy_for, rounded
 
 # XLA's CPU reductions of whole numbers are slow, and its sums of slices are vectorised.
 _SLICES = 32
 _SLICED_FROM = 4096
 
 
-def how_many(fraction: float, size: int) -> np.int32:
+def how_many(fraction: float, size: int) -> Any:
     """That fraction of `size`, to the nearest whole number and at least 1."""
-    return np.int32(max(1, round(fraction * size)))
+    return numpy_for(fraction).maximum(1, rounded(fraction * size))
+
+
+def counted(k: Any) -> Any:
+    """`how_many`'s result in a type that cannot overflow."""
+    return k.astype(float) if is_traced(k) else int(k)
 
 
 def keep_largest(values: jax.Array, k: Any) -> jax.Array:
@@ -35,6 +41,16 @@ def magnitudes(values: jax.Array) -> jax.Array:
 
 def largest(keys: jax.Array, k: Any) -> jax.Array:
     """A mask of exactly k of the largest keys, which are not negative. Of equal keys the first win."""
+    return jax.lax.platform_dependent(keys, k, cpu=_by_search, default=_by_sort)
+
+
+def _by_sort(keys: jax.Array, k: Any) -> jax.Array:
+    threshold = jnp.sort(keys, stable=False)[len(keys) - k]
+    above, tied = keys > threshold, keys == threshold
+    return above | (tied & (jnp.cumsum(tied) <= k - above.sum()))
+
+
+def _by_search(keys: jax.Array, k: Any) -> jax.Array:
     threshold = _kth_largest(keys, k)
     above, tied = keys > threshold, keys == threshold
     return above | _first(tied, k - _count(above))

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.compression.base import Codec, Compression
-from fedjax_sim.compression.largest import how_many, largest
+from fedjax_sim.compression.largest import counted, how_many, largest
 from fedjax_sim.core.arguments import Probability
 from fedjax_sim.core.streams import Stream
 
@@ -25,10 +25,10 @@ class RandomK(Compression):
 
     def bind(self, size: int) -> Codec:
         k = how_many(self.fraction, size)
-        return _Codec(k, 1.0 if self.error_feedback else size / int(k))
+        return _Codec(k, 1.0 if self.error_feedback else size / counted(k))
 
     def message_bytes(self, size: int, itemsize: int = 4) -> int:
-        return int(how_many(self.fraction, size)) * itemsize
+        return counted(how_many(self.fraction, size)) * itemsize
 
 
 class _Codec(Codec):

@@ -1,14 +1,17 @@
 """Top-k sparsification with memory: Stich, Cordonnier and Jaggi (NeurIPS 2018)."""
 
+import functools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
 from fedjax_sim.compression import blocks
 from fedjax_sim.compression.base import Codec, Compression
-from fedjax_sim.compression.largest import how_many, keep_largest
+from fedjax_sim.compression.largest import counted, how_many, keep_largest
 from fedjax_sim.core.arguments import Probability
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import is_traced
 
 
 class TopK(Compression):
@@ -27,9 +30,12 @@ class TopK(Compression):
 
     def message_bytes(self, size: int, itemsize: int = 4) -> int:
         """The values with a bitmap or an Elias-Fano list of their places, or else the whole vector."""
-        k = int(how_many(self.fraction, size))
-        elias_fano = min(k * low + k + ((size - 1) >> low) for low in range(size.bit_length() + 1))
-        return min(size * itemsize, k * itemsize + blocks.whole_bytes(min(size, elias_fano)))
+        k = counted(how_many(self.fraction, size))
+        least: Any = jnp.minimum if is_traced(k) else min
+        elias_fano = (k * low + k + ((size - 1) >> low) for low in range(size.bit_length() + 1))
+        return least(
+            size * itemsize, k * itemsize + blocks.whole_bytes(functools.reduce(least, elias_fano, size))
+        )
 
 
 class _Codec(Codec):

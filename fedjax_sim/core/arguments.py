@@ -1,9 +1,11 @@
 """Checks a part's arguments against their annotations, and gives each value one form.
 
 `1` for a `float` becomes `1.0`, a list for a `tuple` becomes a tuple, and anything array-like for an
-`np.ndarray` becomes a read-only copy. Equal parts then compare, hash, compile and save alike.
+`np.ndarray` becomes a read-only copy. Equal parts then compare, hash, compile and save alike. A tracer may
+stand for a float or an array, and stays a tracer.
 """
 
+import contextlib
 import dataclasses
 import math
 import numbers
@@ -13,6 +15,8 @@ import typing
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.frames import Frame, is_dataframe
@@ -65,7 +69,8 @@ def _conform_one(value: Any, hint: Any) -> Any:
         return _array_tree(value)
     if origin is Annotated:
         value = conform(value, args[0])
-        _require(all(bound.holds(value) for bound in args[1:] if isinstance(bound, Bound)))
+        with contextlib.suppress(jax.errors.ConcretizationTypeError):
+            _require(all(bound.holds(value) for bound in args[1:] if isinstance(bound, Bound)))
         return value
     if origin is Literal:
         matches = [choice for choice in args if _spelling(choice) == _spelling(value)]
@@ -100,28 +105,41 @@ def _spelling(value: Any) -> str:
     return str(value).lower() if isinstance(value, str | numbers.Integral) else ""
 
 
-def _number(value: Any, kind: type) -> int | float:
-    if getattr(value, "shape", None) == ():
+def _number(value: Any, kind: type) -> Any:
+    if isinstance(value, jax.core.Tracer):
+        _require(kind is float and _is_number(value))
+        return jnp.asarray(value, float)
+    if getattr(value, "ndim", None) == 0:
         value = value.item()
     _require(isinstance(value, numbers.Real) and not isinstance(value, bool))
     _require(abs(value) < 1e308 and math.isfinite(value) and (kind is float or value == int(value)))
     return kind(value)
 
 
+def _is_number(value: Any) -> bool:
+    if isinstance(value, jax.core.Tracer):
+        return not value.ndim and jnp.isdtype(value.dtype, ("integral", "real floating"))
+    return isinstance(value, numbers.Real)
+
+
 def _array_tree(value: Any) -> Any:
     if isinstance(value, Mapping):
         return {conform(name, str): _array_tree(child) for name, child in value.items()}
-    if isinstance(value, tuple) and not all(isinstance(child, numbers.Real) for child in value):
+    if isinstance(value, tuple) and not all(map(_is_number, value)):
         return tuple(_array_tree(child) for child in value)
     return conform(value, float | np.ndarray)
 
 
-def frozen_array(value: Any) -> np.ndarray:
+def frozen_array(value: Any) -> Any:
     """A read-only array with `value`'s contents, which later edits to `value` cannot reach."""
     if isinstance(value, np.ndarray) and not value.flags.writeable and value.flags.owndata and value.ndim:
         return value
     try:
         array = np.array(value, order="C")
+    except jax.errors.JAXTypeError:  # It holds a tracer.
+        traced = jnp.asarray(value)
+        _require(traced.ndim > 0)
+        return traced
     except ValueError as error:
         raise Mismatch from error
     _require(array.ndim > 0)

@@ -18,7 +18,9 @@ import numpy as np
 
 from fedjax_sim.core import paths
 from fedjax_sim.core.description import Opaque
+from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part, fingerprint
+from fedjax_sim.core.tracing import is_traced
 
 _INSTALLED = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -34,6 +36,11 @@ def captured(root: Part) -> tuple[Hashable, ...]:
             continue
         seen.add(function)
         for value in _reads(function):
+            if is_traced(value):
+                raise InputError(
+                    f"The function {function.__qualname__} reads a traced value from outside itself; make "
+                    "that an argument of a part, or a column of Custom's data, and use fs.functional."
+                )
             if isinstance(value, np.ndarray | jax.Array):
                 found.append(fingerprint(np.asarray(_numbers_of(value))))
             elif inspect.isfunction(value):

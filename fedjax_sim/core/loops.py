@@ -1,5 +1,6 @@
 """Loops of known length, which can be differentiated in reverse, and which a GPU runs without the host."""
 
+import dataclasses
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,6 +12,37 @@ T = TypeVar("T")
 
 # A gradient keeps at most this many states for each level of nesting, and works out the others again.
 _FAN_OUT = 8
+
+
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """What gives the loops other than that over local steps a known length.
+
+    Attributes:
+        largest, largest_test: the most training and test examples that a client holds, if those are known.
+        reversible: whether the program may be differentiated. It then also guards its gradients against NaN.
+    """
+
+    largest: int | None = None
+    largest_test: int | None = None
+    reversible: bool = False
+
+
+def repeat(count: Any, most: int | None, body: Callable[[jax.Array, T], T], state: T) -> T:
+    """`fori_loop` over `count` turns, or over `most` if that is known. Later turns must change nothing."""
+    if most is None:
+        return jax.lax.fori_loop(0, count, body, state)
+    return jax.lax.fori_loop(0, most, jax.checkpoint(body, prevent_cse=False), state)
+
+
+def known(count: Any) -> int | None:
+    """A part's whole number if the program is compiled for it, and None if it is traced."""
+    return count if isinstance(count, int) else None
+
+
+def pieces(size: int | None, width: int) -> int | None:
+    """How many pieces of this width hold `size` things, if that is known."""
+    return None if size is None else -(-size // width)
 
 
 def nested_scan(stretch: Callable[[T, jax.Array], T], state: T, length: int) -> T:

@@ -5,7 +5,7 @@ import functools
 import hashlib
 import inspect
 import typing
-from collections.abc import Hashable, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import Any, ClassVar, NoReturn, Self, TypeVar, dataclass_transform
 
 import jax
@@ -13,12 +13,16 @@ import numpy as np
 
 from fedjax_sim.core import arguments
 from fedjax_sim.core.errors import ArgumentError, InputError, brief, suggest
+from fedjax_sim.core.tracing import is_compiling, is_traced
 
 T = TypeVar("T")
 P = TypeVar("P", bound="Part")
 
+_Place = tuple[Any, ...]
+
 _DEFINED: dict[str, type["Part"]] = {}
 _HINTS: dict[type["Part"], dict[str, Any]] = {}
+_FIELDS: dict[type["Part"], dict[str, dataclasses.Field[Any]]] = {}
 
 
 def argument(
@@ -43,6 +47,8 @@ class Part:
     """
 
     module: ClassVar[str] = ""
+    # Whether its leaves, as a pytree, are all the floats below it that may be traced, and nothing else.
+    _flattens_to_floats: ClassVar[bool] = False
     __dataclass_fields__: ClassVar[dict[str, dataclasses.Field[Any]]]
 
     def __init_subclass__(cls, module: str | None = None) -> None:
@@ -74,10 +80,15 @@ class Part:
                 wanted = arguments.describe(hints(cls)[name])
                 raise ArgumentError(f"{cls.__name__} needs the argument {name}; give it {wanted}.")
             vars(self)[name] = cls._conform(name, value)
-        self.check()
+        _check(self)
 
     def check(self) -> None:
-        """Raises `InputError` if the arguments do not fit together. Never runs inside a trace."""
+        """Raises `InputError` if the arguments do not fit together. It ends where it reads a traced value."""
+
+    @property
+    def _read_by_host(self) -> Collection[str]:
+        """The floats and arrays that decide something before the run, and so cannot be traced."""
+        return ()
 
     def replace(self, **changes: Any) -> Self:
         """A copy with other values for some arguments."""
@@ -117,7 +128,12 @@ class Part:
             return arguments.conform(value, hints(cls)[name])
         except arguments.Mismatch:
             wanted = arguments.describe(hints(cls)[name])
-            raise InputError(f"{label} cannot be {brief(value)}; give it {wanted}.") from None
+            fix = f" Only floats can be traced; for anything else, {_LOOP}." * is_traced(value)
+            raise InputError(f"{label} cannot be {brief(value)}; give it {wanted}.{fix}") from None
+
+    @functools.cached_property
+    def _holds_tracer(self) -> bool:
+        return is_traced(values(self))
 
     @functools.cached_property
     def _identity(self) -> tuple[type, Hashable]:
@@ -139,6 +155,7 @@ class Part:
 
 
 _ATOMS = (Part, float, int, str)
+_LOOP = "loop over plain values in Python, or use fs.sweep"
 
 
 def hints(cls: type[Part]) -> dict[str, Any]:
@@ -160,18 +177,60 @@ def changed(part: P, changes: Mapping[str, Any]) -> P:
     cls = type(part)
     if cls.__init__ is not Part.__init__:
         return cls(**{**values(part), **changes})
-    copy = object.__new__(cls)
-    vars(copy).update(values(part))
+    copy = _unchecked(cls, values(part))
     for name, value in changes.items():
         cls.require_argument(name)
         vars(copy)[name] = cls._conform(name, value)
-    copy.check()
+    _check(copy)
     return copy
 
 
-@functools.cache
+def rechecked(part: P) -> P:
+    """A part from a pytree operation, with the arrays that JAX put in it conformed and checked."""
+    changes = {}
+    for name, value in values(part).items():
+        if isinstance(value, Part):
+            if (inner := rechecked(value)) is not value:
+                changes[name] = inner
+        elif any(isinstance(leaf, jax.Array) for _, leaf in _below(value)):
+            changes[name] = value
+    return changed(part, changes) if changes else part
+
+
+def untraced(caller: str, value: T, *others: Any) -> T:
+    """`value`, for a function that works on the host. Raises `InputError` under a JAX transformation."""
+    if is_traced((value, others)) or is_compiling():
+        raise InputError(
+            f"{caller} works on the host, so jit, vmap and grad cannot go through it; call it outside them, "
+            "or use fs.functional.run."
+        )
+    return rechecked(value) if isinstance(value, Part) else value
+
+
+def _unchecked(cls: type[P], given: Mapping[str, Any]) -> P:
+    part = object.__new__(cls)
+    vars(part).update(given)
+    return part
+
+
+def _check(part: Part) -> None:
+    for name in part._read_by_host:
+        if is_traced(getattr(part, name)):
+            raise InputError(
+                f"{type(part).__name__}'s {name} is read on the host before the run, so it cannot be traced; "
+                f"{_LOOP}."
+            )
+    try:
+        part.check()
+    except jax.errors.JAXTypeError:
+        if not part._holds_tracer:
+            raise
+
+
 def _fields(cls: type[Part]) -> dict[str, dataclasses.Field[Any]]:
-    return {field.name: field for field in dataclasses.fields(cls)}
+    if cls not in _FIELDS:
+        _FIELDS[cls] = {field.name: field for field in dataclasses.fields(cls)}
+    return _FIELDS[cls]
 
 
 def changed_values(part: Part) -> dict[str, Any]:
@@ -185,6 +244,8 @@ def changed_values(part: Part) -> dict[str, Any]:
 
 def same(first: Any, second: Any) -> bool:
     """Whether two values of an argument are equal, with arrays compared by their contents."""
+    if is_traced((first, second)):
+        return first is second
     if isinstance(first, np.ndarray) != isinstance(second, np.ndarray):
         return False
     return _hashable(first) == _hashable(second)
@@ -237,6 +298,12 @@ def _hashable(value: Any) -> Hashable:
         return value
     if isinstance(value, np.ndarray):
         return "array", fingerprint(value)
+    if isinstance(value, jax.core.Tracer):
+        raise InputError(
+            "A part with a traced value cannot be compared or run on the host; use fs.functional."
+        )
+    if isinstance(value, jax.Array):
+        return _hashable(np.asarray(value)[()])
     if isinstance(value, Mapping):
         return "dict", frozenset((key, _hashable(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
@@ -256,17 +323,69 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
 
 def _is_traced(field: dataclasses.Field[Any], value: Any) -> bool:
     declared = field.metadata.get("traced")
-    return isinstance(value, float | np.ndarray | Part) if declared is None else declared
+    return isinstance(value, float | np.ndarray | jax.Array | Part) if declared is None else declared
+
+
+def _children(node: Any) -> Mapping[Any, Any]:
+    if isinstance(node, Part):
+        return values(node)
+    return node if type(node) is dict else dict(enumerate(node)) if type(node) is tuple else {}
+
+
+def _below(node: Any, *place: Any) -> Iterator[tuple[_Place, Any]]:
+    """All that some parts, dicts and tuples hold, with the keys that lead to each."""
+    if not (children := _children(node)):
+        yield place, node
+    for key, child in children.items():
+        yield from _below(child, *place, key)
+
+
+def _with(node: Any, place: _Place, value: Any) -> Any:
+    """An unchecked copy with another value in one place."""
+    if not place:
+        return value
+    children = dict(_children(node))
+    children[place[0]] = _with(children[place[0]], place[1:], value)
+    if isinstance(node, Part):
+        return _unchecked(type(node), children)
+    return children if type(node) is dict else tuple(children.values())
+
+
+def _floats(part: Part) -> Iterator[_Place]:
+    """Where the floats are that may be traced, less a user's data."""
+    kinds = "biuf" if part.is_builtin() else "f"  # Our own arrays may have been typed as whole numbers.
+    for name, value in values(part).items():
+        declared = _fields(type(part))[name].metadata
+        if name in part._read_by_host or declared.get("personal") or declared.get("traced") is False:
+            continue
+        if isinstance(value, Part):
+            yield from ((name, *place) for place in _floats(value))
+            continue
+        for place, leaf in _below(value, name):
+            if isinstance(leaf, float) or (
+                isinstance(leaf, np.ndarray | jax.Array) and leaf.dtype.kind in kinds
+            ):
+                yield place
 
 
 class _Untraced:
-    """The arguments that a program is compiled for, as JAX's hashable record of a pytree node."""
+    """The arguments that a program is compiled for, as JAX's hashable record of a pytree node.
+
+    The node's children are the arguments named in `traced`, and then what lies at `places` in the others.
+    """
 
     def __init__(self, part: Part) -> None:
         fields, given = _fields(type(part)), values(part)
-        self.traced = tuple(name for name, value in given.items() if _is_traced(fields[name], value))
+        names = () if part._flattens_to_floats else given
+        self.traced = tuple(name for name in names if _is_traced(fields[name], given[name]))
         self.values = {name: value for name, value in given.items() if name not in self.traced}
-        self.key = _hashable(self.values)
+        self.floats = set(_floats(part) if part._flattens_to_floats else ())
+        self.places = tuple(
+            place for place, leaf in _below(self.values) if place in self.floats or is_traced(leaf)
+        )
+        for place in self.places:
+            self.values = _with(self.values, place, None)
+        self.key = self.places, _hashable(self.values)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Untraced) and self.key == other.key
@@ -276,12 +395,18 @@ class _Untraced:
 
 
 def _flatten(part: Part) -> tuple[list[Any], _Untraced]:
-    return [getattr(part, name) for name in part._untraced.traced], part._untraced
+    record = part._untraced
+    children = [getattr(part, name) for name in record.traced]
+    for place in record.places:
+        leaf: Any = functools.reduce(lambda node, key: _children(node)[key], place, part)
+        is_whole = isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biu" and place in record.floats
+        children.append(leaf.astype(float) if is_whole else leaf)
+    return children, record
 
 
-def _unflatten(cls: type[Part], untraced: _Untraced, children: Any) -> Part:
+def _unflatten(cls: type[Part], record: _Untraced, children: Any) -> Part:
     # The children may be tracers, which no check can read, so this goes round `__init__`.
-    part = object.__new__(cls)
-    vars(part).update(untraced.values, _untraced=untraced)
-    vars(part).update(zip(untraced.traced, children, strict=True))
-    return part
+    given = record.values | dict(zip(record.traced, children, strict=False), _untraced=record)
+    for place, child in zip(record.places, children[len(record.traced) :], strict=True):
+        given = _with(given, place, child)
+    return _unchecked(cls, given)

@@ -9,6 +9,7 @@ from flax import struct
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import numpy_for
 
 
 class Population(struct.PyTreeNode):
@@ -71,11 +72,12 @@ class Listed(Population):
     cumulative: Any
 
     @classmethod
-    def of(cls, sizes: np.ndarray, weights: np.ndarray | None = None) -> "Listed":
+    def of(cls, sizes: np.ndarray, weights: Any = None) -> "Listed":
         """From each client's size. Weights are the sizes unless given, and need not sum to 1."""
-        weights = np.asarray(sizes if weights is None else weights, np.float64)
+        xp = numpy_for(weights)
+        weights = xp.asarray(sizes if weights is None else weights, float)
         shares = weights / weights.sum()
-        cumulative = np.minimum(np.round(np.cumsum(shares) * 2.0**32), 2.0**32 - 1).astype(np.uint32)
+        cumulative = xp.minimum(xp.round(xp.cumsum(shares) * 2.0**32), 2.0**32 - 1).astype(np.uint32)
         return cls(len(sizes), np.asarray(sizes, np.int32), shares, cumulative)
 
     def size(self, ids: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from flax import struct
 
-from fedjax_sim.core import trees
+from fedjax_sim.core import loops, trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.labels import Labelling
 from fedjax_sim.core.population import Population
@@ -48,7 +48,7 @@ class Team:
         if turns == 1:
             return self.sum(piece(0))
         start = trees.zeros(jax.eval_shape(piece, 0))
-        return self.sum(jax.lax.fori_loop(0, turns, lambda turn, total: trees.add(total, piece(turn)), start))
+        return self.sum(loops.repeat(turns, turns, lambda turn, total: trees.add(total, piece(turn)), start))
 
     def map_rows(self, function: Callable[[jax.Array], Any], num_rows: int) -> Any:
         """`function(rows)` for the same pieces, joined. It gives a tree with a row for each of its own."""

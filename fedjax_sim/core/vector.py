@@ -7,6 +7,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from fedjax_sim.core.derivatives import sqrt
+
 
 @jax.tree_util.register_pytree_node_class
 class Vector:
@@ -40,7 +42,7 @@ class Vector:
 
     def norm(self) -> jax.Array:
         """The Euclidean length."""
-        return jnp.sqrt(self.dot(self))
+        return sqrt(self.dot(self))
 
     def __add__(self, other: Any) -> "Vector":
         return self.map(operator.add, other)

@@ -9,6 +9,7 @@ from fedjax_sim.core.arguments import BelowOne, Seed
 from fedjax_sim.core.dataset import Dataset
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import argument
+from fedjax_sim.core.tracing import is_traced
 from fedjax_sim.data import columns
 from fedjax_sim.data.base import Data
 from fedjax_sim.data.formats.rows import Rows, assemble
@@ -47,7 +48,7 @@ class Arrays(Data):
     def __init__(self, *positional: Any, **given: Any) -> None:
         # Column names and missing values are lost once a table is an array, so they are read first.
         _require_same_columns(given.get("x"), given.get("x_test"))
-        present = {name for name, value in given.items() if value is not None}
+        present = {name for name, value in given.items() if value is not None and not is_traced(value)}
         for name in sorted(present & {"x", "x_test"}):
             given[name] = columns.examples(given[name], name)
         for name in sorted(present & {"y", "y_test"}):

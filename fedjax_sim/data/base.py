@@ -5,11 +5,15 @@ from collections.abc import Hashable
 
 from fedjax_sim.core.dataset import Dataset
 from fedjax_sim.core.generator import Generator
-from fedjax_sim.core.part import Part
+from fedjax_sim.core.part import Part, values
 
 
 class Data(Part, module="data"):
     """A source of labelled examples. Equal parts with equal stamps load equal examples."""
+
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return tuple(values(self))
 
     def load(self) -> Dataset:
         """The examples, with the data's own clients if it has any."""

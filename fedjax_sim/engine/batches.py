@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.core import trees
+from fedjax_sim.core import loops, trees
 from fedjax_sim.core.problem import Problem
 from fedjax_sim.core.streams import Stream
 
@@ -61,9 +61,17 @@ def full_gradient(problem: Problem, params: Any, client: Any, examples: jax.Arra
 
 
 def sum_over_chunks(
-    problem: Problem, client: Any, examples: jax.Array, function: Callable[..., Any], like: Any
+    problem: Problem,
+    client: Any,
+    examples: jax.Array,
+    function: Callable[..., Any],
+    like: Any,
+    largest: int | None = None,
 ) -> Any:
-    """Sums `function(index, rows, weights)` over a client's examples, whose weights sum to 1."""
+    """Sums `function(index, rows, weights)` over a client's examples, whose weights sum to 1.
+
+    Given the size of the `largest` client, the loop has a known length.
+    """
     width = problem.shape.chunk
     places = jnp.arange(width, dtype=jnp.int32)
 
@@ -73,9 +81,12 @@ def sum_over_chunks(
         rows = problem.locate(client, jnp.clip(positions, 0, jnp.maximum(examples - 1, 0)))
         return function(index, rows, weights)
 
-    if problem.shape.largest <= width:
+    if (largest or problem.shape.largest) <= width:
         return chunk(0)
     chunks = (examples + width - 1) // width
-    return jax.lax.fori_loop(
-        0, chunks, lambda index, total: trees.add(total, chunk(index)), trees.zeros(like)
+    return loops.repeat(
+        chunks,
+        loops.pieces(largest, width),
+        lambda index, total: trees.add(total, chunk(index)),
+        trees.zeros(like),
     )

@@ -50,6 +50,8 @@ def run_jobs(work: Work, jobs: Any, steps: jax.Array, dense: Dense, layout: Layo
         summed, kept = trees.select(counts > 0, results, trees.zeros(results))
         return jax.tree.map(lambda rows: rows.sum(0, dtype=rows.dtype), summed), kept
 
+    if dense.known is not None and turns > 1:
+        side_by_side = jax.checkpoint(side_by_side, prevent_cse=False)
     if lanes == num_jobs and team.size == 1:
         return side_by_side(jobs, steps)
 
@@ -84,6 +86,7 @@ def _in_turns(side_by_side: Any, dealt: Any, turns: int) -> tuple[Any, Any]:
 def _known_steps(work: Work, dense: Dense, count: jax.Array, fixed: Any, state: Any) -> Any:
     """A job's state after its `count` steps."""
     assert dense.known is not None
+    count = jnp.maximum(count, 1)  # An idle job's results are dropped, but 0 / 0 would spoil a gradient.
     waits = dense.ragged or loops.padded(dense.known) > dense.known
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

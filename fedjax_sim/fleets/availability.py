@@ -87,6 +87,10 @@ class Daily(Availability):
     zones: Hours | np.ndarray = argument(default=_HOURS, traced=True)
     day: Seconds = 86_400.0
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("zones",)
+
     def check(self) -> None:
         require_values(
             self, "zones", lambda z: (abs(z) <= _HOURS) & (z == np.round(z)), "whole hours up to 24"

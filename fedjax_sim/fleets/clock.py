@@ -24,7 +24,7 @@ class Clock(NamedTuple):
 
     def later(self, seconds: jax.Array, length: Any) -> "Clock":
         """After so many seconds, with periods of this length."""
-        total, owed = _added(self.offset, self.owed, seconds)
+        total, owed = added(self.offset, self.owed, seconds)
         periods = jnp.floor(total / length + SLACK)
         offset = jnp.clip(total - periods * length, -SLACK * length, (1 - SLACK) * length)
         period = (self.period + (periods % _CYCLE).astype(jnp.int32)) % _CYCLE
@@ -33,12 +33,12 @@ class Clock(NamedTuple):
 
 def counted_down(due: jax.Array, owed: jax.Array, seconds: jax.Array) -> tuple[jax.Array, jax.Array]:
     """The times left after so many seconds, and what rounding has left out of each. Infinity stays."""
-    left, owed = _added(due, owed, -seconds)
+    left, owed = added(due, owed, -seconds)
     running = (due > seconds) & (left > 0)
     return jnp.where(running, left, 0), jnp.where(running & (due < jnp.inf), owed, 0)
 
 
-def _added(total: jax.Array, owed: jax.Array, more: jax.Array) -> tuple[jax.Array, jax.Array]:
+def added(total: jax.Array, owed: jax.Array, more: jax.Array) -> tuple[jax.Array, jax.Array]:
     """A step of Kahan's summation."""
     step = more + owed
     after = total + step

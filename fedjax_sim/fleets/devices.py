@@ -8,6 +8,7 @@ import numpy as np
 from flax import struct
 
 from fedjax_sim.core import trees
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.problem import Problem
 from fedjax_sim.core.streams import Stream
 from fedjax_sim.fleets.availability import Availability
@@ -41,12 +42,12 @@ class Devices(struct.PyTreeNode):
             fleet.seconds_per_step,
             fleet.upload,
             fleet.download,
-            fleet.dropout if limits_of(fleet.dropout)[1] > 0 else None,
+            None if limits_of(fleet.dropout)[1] == 0 else fleet.dropout,
             fleet.availability,
             labels,
             np.uint32(fleet.seed),
-            float(bytes_up),
-            float(bytes_down),
+            1.0 * bytes_up,
+            1.0 * bytes_down,
         )
 
     def _value(self, trait: str, ids: jax.Array) -> jax.Array:
@@ -74,7 +75,7 @@ class Devices(struct.PyTreeNode):
             return seconds, jnp.zeros(jnp.shape(ids), bool)
         chance, coin = self._value("dropout", ids), stream.uniform_at(ids)
         vanishes = coin < chance
-        return jnp.where(vanishes, seconds * (coin / chance), seconds), vanishes
+        return jnp.where(vanishes, seconds * (coin / nonzero(chance)), seconds), vanishes
 
     def first_clock(self) -> Clock | None:
         """None for a fleet that is always there, and so needs none."""

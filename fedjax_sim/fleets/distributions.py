@@ -13,6 +13,7 @@ from fedjax_sim.core.arguments import NonNegative, Positive
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import is_traced
 
 
 class Distribution(Part, module="fleets"):
@@ -83,19 +84,21 @@ def value_of(trait: Any, ids: jax.Array, stream: Stream) -> jax.Array:
 
 
 def limits_of(trait: Any) -> tuple[float, float]:
-    """The least and the greatest of the values."""
+    """The least and the greatest of the values, or NaN if they are traced."""
+    if is_traced(trait):
+        return math.nan, math.nan
     return trait.limits if isinstance(trait, Distribution) else (float(np.min(trait)), float(np.max(trait)))
 
 
 def require_values(part: Part, name: str, holds: Callable[[Any], Any], wanted: str) -> None:
     """Raises `InputError` unless every value that one of a part's arguments can give is as `wanted`."""
     trait, label = getattr(part, name), f"{type(part).__name__}'s {name}"
-    if isinstance(trait, np.ndarray):
+    if getattr(trait, "ndim", 0):
         if trait.ndim != 1 or trait.dtype.kind not in "iuf" or not trait.size:
             raise InputError(f"{label} is not a flat list of numbers; give one number for each client.")
-        for client in np.flatnonzero(~holds(trait))[:1]:
+        for client in () if is_traced(trait) else np.flatnonzero(~holds(trait))[:1]:
             raise InputError(f"{label} is {trait[client]:g} for client {client}; give each {wanted}.")
-    elif trait is not None:
+    elif trait is not None and not is_traced(trait):
         for value in limits_of(trait):
             if not holds(value):
                 raise InputError(f"{label} can be {value:.3g}; give each client {wanted}.")
@@ -105,7 +108,7 @@ def require_lengths(part: Part, num_clients: int, *names: str) -> None:
     """Raises `InputError` unless each array among these arguments, or all, has a number for each client."""
     for name in names or vars(part):
         trait = getattr(part, name)
-        if isinstance(trait, np.ndarray) and len(trait) != num_clients:
+        if getattr(trait, "ndim", 0) and len(trait) != num_clients:
             raise InputError(
                 f"{type(part).__name__}'s {name} lists {len(trait):,} clients where there are "
                 f"{num_clients:,}; give one number for each, or one for all."

@@ -3,13 +3,17 @@
 import flax.linen as nn
 
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.core.part import Part
+from fedjax_sim.core.part import Part, values
 from fedjax_sim.models.linen import LinenNetwork
 from fedjax_sim.models.network import Need, Network
 
 
 class Model(Part, module="models"):
     """A family of networks. The data decides the shape of the input and the number of outputs."""
+
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return tuple(values(self))
 
     def network(self, need: Need) -> Network:
         """The member that fits a task. Raises `InputError` if there is none."""

@@ -7,7 +7,7 @@ import numpy as np
 from fedjax_sim.core.arguments import Count, Seed
 from fedjax_sim.core.dataset import Assignment, Dataset
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.core.part import Part
+from fedjax_sim.core.part import Part, values
 from fedjax_sim.partitions.strata import strata, with_test_clients
 
 
@@ -21,6 +21,10 @@ class Partition(Part, module="partitions"):
 
     num_clients: Count = 10
     seed: Seed = 0
+
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return tuple(values(self))
 
     def owners(self, labels: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """Each example's client, a number below `num_clients`."""

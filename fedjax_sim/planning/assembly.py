@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-import numpy as np
 
 from fedjax_sim.attacks.base import Scene
 from fedjax_sim.core import trees
 from fedjax_sim.core.captured import captured
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.problem import Problem
+from fedjax_sim.core.tracing import numpy_for, on_host
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.fleets.devices import Devices
 from fedjax_sim.fleets.distributions import require_lengths
@@ -110,7 +110,7 @@ def learner_of(experiment: Experiment, problem: Problem) -> Learner:
     return Learner(
         problem=among_parties(experiment, problem),
         algorithm=algorithm,
-        seed=np.uint32(experiment.seed),
+        seed=numpy_for(experiment.seed).uint32(experiment.seed),
         tuning=algorithm._tuning(),
         captured=captured(experiment),
     )
@@ -152,7 +152,9 @@ def _require_enough(experiment: Experiment, places: int, cohort: float, holders:
 
 def _require_survivors(experiment: Experiment, channel: Channel, called: int, taken: float) -> None:
     over_selects = experiment.protocol.is_single_exchange and experiment.participation.known_law == "uniform"
-    if over_selects and not channel.enough(jnp.int32(called), jnp.int32(taken)):
+    with on_host():
+        too_few = over_selects and not channel.enough(jnp.int32(called), jnp.int32(taken))
+    if too_few:
         raise InputError(
             f"{experiment.protocol} takes {taken:,.0f} of the {called:,} clients called, which is under "
             f"the threshold of {experiment.transport}; lower over_selection or the threshold."

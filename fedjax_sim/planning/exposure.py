@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core import trees
+from fedjax_sim.core.tracing import on_host
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.privacy.base import Setting
 from fedjax_sim.stages.forms import Forms, weights_of
@@ -44,7 +45,8 @@ def _workloads(learner: Learner) -> tuple[np.ndarray, np.ndarray]:
     work = algorithm._local_work
     sizes = population.possible_sizes()
     if np.ndim(work):
-        sizes = np.asarray(population.size(jnp.arange(learner.num_clients)))
+        with on_host():
+            sizes = np.asarray(population.size(jnp.arange(learner.num_clients)))
     sizes = sizes.astype(np.int64)
     per_pass = 1 if algorithm.local_steps is not None else -(-sizes // (learner.batching.size or 2**31))
     return sizes, np.broadcast_to(np.asarray(work, np.int64) * per_pass, sizes.shape)

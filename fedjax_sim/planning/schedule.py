@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from fedjax_sim.core.loops import Bounds
 from fedjax_sim.engine.dense import Dense
 from fedjax_sim.stages.plan import Learner, Plan
 
@@ -16,10 +17,28 @@ def step_range(learner: Learner) -> tuple[int, int]:
     return least * -(-int(sizes[sizes > 0][0]) // batch), most * -(-int(sizes[-1]) // batch)
 
 
-def of_known_length(plan: Plan, steps: int | None = None) -> Plan:
-    """The plan on the dense schedule, compiled for its own most steps, or for `steps` if given."""
+def of_known_length(
+    plan: Plan, steps: int | None = None, largest: int | None = None, reversible: bool = False
+) -> Plan:
+    """The plan on the dense schedule.
+
+    Args:
+        steps: the most local steps that it is compiled for; by default its own most.
+        largest: the most examples in a full batch that it is compiled for; by default its largest client's.
+        reversible: whether every loop that a gradient passes is to have a known length.
+    """
     least, most = step_range(plan)
     steps = steps or most
-    tuning = None if plan.tuning is None else Dense(known=plan.tuning.local_steps)
+    tuning = None if plan.tuning is None else Dense(known=int(plan.tuning._local_work))
     ragged = least < steps or plan.protocol.cuts_work_short
-    return plan.replace(dense=Dense(known=steps, ragged=ragged), dense_tuning=tuning)
+    bounds = _bounds(plan, largest, reversible)
+    return plan.replace(dense=Dense(known=steps, ragged=ragged), dense_tuning=tuning, bounds=bounds)
+
+
+def _bounds(plan: Plan, largest: int | None, reversible: bool) -> Bounds:
+    if not reversible and plan.batching.size is not None:
+        return Bounds()
+    largest, chunk = largest or int(plan.problem.population.largest_size()), plan.problem.shape.chunk
+    holders = getattr(plan.problem, "test_holders", None) if reversible else None
+    # In whole chunks, so that clients of nearly the same sizes share a program.
+    return Bounds(-(-largest // chunk) * chunk, holders and int(np.diff(holders.offsets).max()), reversible)

@@ -2,12 +2,14 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import cast
+from typing import Any, cast
 
+import jax
 import numpy as np
 
 from fedjax_sim.algorithms import VerticalSGD
 from fedjax_sim.core.problem import Problem
+from fedjax_sim.core.tracing import is_traced
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.planning.traffic import Traffic
 from fedjax_sim.stages.forms import Forms
@@ -40,7 +42,9 @@ def party_clashes(e: Experiment) -> Iterator[str]:
     if not e.task.splits_columns:
         yield f"{name} needs parties that hold columns, and {task} has none; use Vertical, or FedAvg."
     for slot, (lack, instead) in _UNUSED.items():
-        if (part := getattr(e, slot)) != getattr(Experiment, slot):
+        part, usual = getattr(e, slot), getattr(Experiment, slot)
+        seen: Any = jax.tree.structure if is_traced(part) else lambda part: part
+        if seen(part) != seen(usual):
             yield f"{name} {lack}, so {type(part).__name__} has no use here; leave out {slot}{instead}."
 
 

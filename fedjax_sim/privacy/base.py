@@ -81,6 +81,10 @@ class Privacy(Part, module="privacy"):
     delta: Inner = 1e-5
     accountant: Literal["rdp", "pld"] = "rdp"
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("epsilon", "delta")
+
     def check(self) -> None:
         if self.noise_multiplier is not None and self.epsilon is not None:
             raise InputError(

@@ -1,6 +1,5 @@
 """Differential privacy for whole clients: McMahan, Ramage, Talwar and Zhang (ICLR 2018)."""
 
-import math
 from typing import Any, ClassVar, NamedTuple
 
 import jax
@@ -93,9 +92,9 @@ class CentralDP(Privacy):
     def mechanism(self, setting: Setting, noise_multiplier: float) -> UpdateNoise:
         adaptation = None
         if self.quantile is not None:
-            vote_noise = noise_multiplier / 2 / math.sqrt(self.clip_budget)
+            vote_noise = noise_multiplier / 2 / self.clip_budget**0.5
             adaptation = Adaptation(self.quantile, self.clip_lr, vote_noise)
-            noise_multiplier /= math.sqrt(1 - self.clip_budget)
+            noise_multiplier /= (1 - self.clip_budget) ** 0.5
         return UpdateNoise(
             self.clip_norm, noise_multiplier, float(setting.cohort), adaptation, at_server=True
         )

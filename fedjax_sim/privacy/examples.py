@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from flax import struct
 
-from fedjax_sim.core import binomial, sampling, trees
+from fedjax_sim.core import binomial, loops, sampling, trees
 from fedjax_sim.core.problem import static
 from fedjax_sim.core.streams import Stream
 from fedjax_sim.privacy.accounting import Charge
@@ -48,8 +48,12 @@ class StepNoise(struct.PyTreeNode):
         expected: jax.Array,
         stream: Stream,
         like: Any,
+        most: int | None = None,
     ) -> Any:
-        """The private mean of the gradients of examples 0 ... `count` - 1, which are shaped `like` this."""
+        """The private mean of the gradients of examples 0 ... `count` - 1, which are shaped `like` this.
+
+        Given the `most` that there can be, the loop has a known length.
+        """
 
         def add_chunk(number: jax.Array, total: Any) -> Any:
             places = number * self.chunk + jnp.arange(self.chunk, dtype=jnp.int32)
@@ -60,7 +64,8 @@ class StepNoise(struct.PyTreeNode):
             return jax.tree.map(lambda before, rows: before + rows.sum(0), total, each)
 
         noise = trees.scale(self.noise_multiplier * self.clip_norm, stream.normal_like(like))
-        total = jax.lax.fori_loop(0, (count + self.chunk - 1) // self.chunk, add_chunk, noise)
+        chunks = (count + self.chunk - 1) // self.chunk
+        total = loops.repeat(chunks, loops.pieces(most, self.chunk), add_chunk, noise)
         return trees.scale(1 / jnp.maximum(expected, 1).astype(float), total)
 
 

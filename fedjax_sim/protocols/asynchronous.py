@@ -37,6 +37,7 @@ class _Buffered(Protocol):
     """
 
     starts_together: ClassVar[bool] = False
+    follows_events: ClassVar[bool] = True
     gauges: ClassVar[tuple[str, ...]] = ("staleness",)
 
     concurrency: Count = 10

@@ -54,6 +54,8 @@ class Protocol(Part, module="protocols"):
     starts_together: ClassVar[bool] = True
     # Whether it adds updates to models itself, and so needs them to be changes of the model.
     mixes_models: ClassVar[bool] = False
+    # Whether its clock moves in a loop over events, which cannot be differentiated.
+    follows_events: ClassVar[bool] = False
     gauges: ClassVar[tuple[str, ...]] = ()
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_sim.algorithms.base import Server
 from fedjax_sim.core import trees
 from fedjax_sim.core.arguments import Count, Positive
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.streams import Purpose
 from fedjax_sim.engine.layout import Layout
@@ -67,6 +68,10 @@ class Hierarchical(Protocol):
     assignment: np.ndarray | None = None
     backhaul: Positive | None = None
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("assignment",)
+
     def check(self) -> None:
         wanted = f"a whole number from 0 to {self.edges - 1}"
         require_values(self, "assignment", lambda edge: np.isin(edge, np.arange(self.edges)), wanted)
@@ -90,7 +95,7 @@ class Hierarchical(Protocol):
                 f"Hierarchical has {self.edges:,} edges for {num_clients:,} clients; lower edges."
             )
         sampler, firsts = participation.bind(num_clients), np.arange(self.edges) * num_clients // self.edges
-        crossing = 2 * model_bytes / (self.backhaul or np.inf)
+        crossing = 0.0 if self.backhaul is None else 2 * model_bytes / self.backhaul
         cohort = participation.mean_cohort(num_clients) / self.edges
         return Bound(_Network(sampler, firsts, crossing), sampler.places, cohort)
 
@@ -147,7 +152,7 @@ class _Edges:
         (clients, sums), (held, reporting, hidden, largest) = jax.lax.scan(
             self._at_edge, (state.clients, self._nothing), (edges, state.held)
         )
-        heard, mean = reporting.any(), trees.scale(1 / sums.mass, sums.weighted)
+        heard, mean = reporting.any(), trees.scale(1 / nonzero(sums.mass), sums.weighted)
         received = Received(heard, heard, mean, jnp.ones((), float), sums.total, sums.mass)
         counts = Counts(*sums.counts)._replace(skipped=~heard, edges=reporting.sum())
         hidden = jax.tree.map(lambda leaf: leaf.reshape(-1, *leaf.shape[3:]), hidden)

@@ -41,6 +41,10 @@ class Synchronous(Protocol):
     over_selection: NonNegative = argument(default=0.0, traced=False)
     min_reports: Count = argument(default=1, traced=True)
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("over_selection",)
+
     def check(self) -> None:
         if self.stragglers == "partial" and self.deadline is None:
             raise InputError("Synchronous has stragglers only when it has a deadline; give deadline=SECONDS.")

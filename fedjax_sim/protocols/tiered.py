@@ -9,6 +9,7 @@ import numpy as np
 from fedjax_sim.algorithms.base import Server
 from fedjax_sim.core import trees
 from fedjax_sim.core.arguments import Count
+from fedjax_sim.core.derivatives import nonzero
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.population import Equal
 from fedjax_sim.core.streams import Purpose
@@ -65,6 +66,7 @@ class Tiered(Protocol):
             made, and so on. "equal" counts all tiers alike.
     """
 
+    follows_events: ClassVar[bool] = True
     gauges: ClassVar[tuple[str, ...]] = ("staleness",)
 
     tiers: Count = 5
@@ -145,7 +147,7 @@ class Tiered(Protocol):
         weights = jnp.where(reported, held.updates[mirror] if self.weights == "mirrored" else 1, 0).astype(
             float
         )
-        weights /= weights.sum()
+        weights /= nonzero(weights.sum())
         stacks = held.latest, held.statistics
         return jax.tree.map(lambda rows: jnp.tensordot(weights, rows, 1, precision="highest"), stacks)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, cast
 
 from fedjax_sim.core.errors import InputError, SimulationWarning, brief
+from fedjax_sim.core.part import untraced
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.result import Result
 from fedjax_sim.results.sweep import Sweep
@@ -48,6 +49,7 @@ def run(
         shard: whether to cut stored examples and client state into a piece for each device. By default
             only if they would not fit otherwise. None of the last three changes a result beyond rounding.
     """
+    experiment = untraced("fs.run", experiment)
     if not isinstance(experiment, Experiment):
         raise InputError(f"Cannot run {brief(experiment)}; give an fs.Experiment.")
     wishes = wishes_of(devices, lanes, shard)
@@ -83,6 +85,7 @@ def sweep(
             `seed`. Returning True stops that run alone.
         out, checkpoint_every, overwrite, save_arrays, progress, devices, lanes, shard: as for `run`.
     """
+    experiment = untraced("fs.sweep", experiment, grid, seeds)
     cells = expand(experiment, grid, seeds)
     wishes = wishes_of(devices, lanes, shard)
     options = Options(out, checkpoint_every, overwrite, save_arrays, callback, progress, wishes)

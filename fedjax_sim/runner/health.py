@@ -4,12 +4,13 @@ When a model blows up, every client sends NaN and is left out, so the model stan
 that would look like a plateau.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from fedjax_sim.core.tracing import numpy_for
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.stages.tally import Counts
 
@@ -21,6 +22,7 @@ MAX_FAILURES = 32
 FINAL_FAILURES = 4
 # So does a loss that ends this many times above where it began, or above 1 if it began lower.
 MAX_LOSS_GROWTH = 1e6
+NEVER = 2**31 - 1
 
 
 class Health(NamedTuple):
@@ -43,18 +45,22 @@ class Health(NamedTuple):
         )
         return Health(diverged, failures, since)
 
+    def first_bad_round(self, num_clients: int, finished: bool, rounds: Any, losses: Any) -> Any:
+        """`diverged_round`, also inside a compiled program, with `NEVER` for None."""
+        xp = numpy_for(self, losses)
+        failing = finished & (self.failures >= min(FINAL_FAILURES, num_clients))
+        sound = xp.isfinite(losses) & (losses <= MAX_LOSS_GROWTH * xp.fmax(1.0, abs(losses[0])))
+        found = (
+            xp.where(self.diverged_round > 0, self.diverged_round, NEVER),
+            xp.where(failing, self.failing_since, NEVER),
+            xp.where(xp.cumsum(sound[::-1])[::-1] == 0, rounds, NEVER).min(),
+        )
+        return xp.stack(found).min()
+
 
 def diverged_round(
     health: Health, num_clients: int, finished: bool, rounds: np.ndarray, losses: np.ndarray
 ) -> int | None:
     """The round in which a run that has ended blew up, judged also from its losses at `rounds`; or None."""
-    found = [int(health.diverged_round)] if health.diverged_round else []
-    if finished and health.failures >= min(FINAL_FAILURES, num_clients):
-        found.append(int(health.failing_since))
-    sound = np.flatnonzero(
-        np.isfinite(losses) & (losses <= MAX_LOSS_GROWTH * max(1.0, abs(float(losses[0]))))
-    )
-    first_of_the_rest = sound[-1] + 1 if len(sound) else 0
-    if first_of_the_rest < len(losses):
-        found.append(int(rounds[first_of_the_rest]))
-    return min(found, default=None)
+    first = int(health.first_bad_round(num_clients, finished, rounds[: len(losses)], losses))
+    return None if first == NEVER else first

@@ -13,6 +13,7 @@ import numpy as np
 from fedjax_sim.core import trees
 from fedjax_sim.core.buffers import for_device
 from fedjax_sim.core.errors import InputError, brief
+from fedjax_sim.core.part import untraced
 from fedjax_sim.engine.compiler import compiler_options
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.planning.assembly import assemble
@@ -63,6 +64,7 @@ def _turns_and_ends(experiment: Experiment, rounds: int | None) -> tuple[pd.Data
     """The timeline, and the time at which each round ends."""
     import pandas as pd
 
+    experiment = untraced("fs.timeline", experiment)
     if not isinstance(experiment, Experiment):
         raise InputError(f"Cannot make a timeline of {brief(experiment)}; give an fs.Experiment.")
     rounds = experiment.rounds if rounds is None else experiment.replace(rounds=rounds).rounds

@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 
 from fedjax_sim.attacks.base import Crowd
-from fedjax_sim.core import trees
+from fedjax_sim.core import loops, trees
+from fedjax_sim.core.derivatives import sqrt
 from fedjax_sim.engine.layout import Layout
 from fedjax_sim.stages.contract import same_form
 from fedjax_sim.stages.jobs import Job
@@ -53,7 +54,14 @@ class Collector:
             return trees.add(sums, more), trees.select(due, new, outcomes)._replace(state=state)
 
         sums, outcomes = trees.zeros(jax.eval_shape(self.collect, jobs))
-        return jax.lax.fori_loop(0, passes, one_pass, (sums, outcomes._replace(state=jobs.state)))
+        start = sums, outcomes._replace(state=jobs.state)
+        if not self.sender.plan.bounds.reversible:
+            return jax.lax.fori_loop(0, passes, one_pass, start)
+
+        def if_needed(number: jax.Array, now: tuple[Sums, Outcome]) -> tuple[Sums, Outcome]:
+            return jax.lax.cond(number < passes, one_pass, lambda _, now: now, number, now)
+
+        return loops.repeat(passes, len(order), if_needed, start)
 
     def _run(self, jobs: Job, then: Any) -> tuple[Any, Any]:
         plan, layout = self.sender.plan, self.layout
@@ -90,4 +98,4 @@ class Collector:
             return team.sum(total) / jnp.maximum(count, 1).astype(float)
 
         centre = mean(updates)
-        return Crowd(centre, mean((updates - centre) ** 2).map(jnp.sqrt), count, attackers)
+        return Crowd(centre, mean((updates - centre) ** 2).map(sqrt), count, attackers)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from fedjax_sim import schedules
 from fedjax_sim.algorithms.base import Inbox, Server
 from fedjax_sim.core import trees
+from fedjax_sim.core.derivatives import constant_unless, nonzero
 from fedjax_sim.core.part import returned
 from fedjax_sim.core.streams import Purpose
 from fedjax_sim.engine.layout import Layout
@@ -105,28 +106,32 @@ def exchange(
 
 def step_server(plan: Plan, server: Server, received: Received, this_round: jax.Array) -> Server:
     """The algorithm's step, if the server heard anything."""
+    algorithm, before = plan.algorithm, server
+    if plan.bounds.reversible:
+        algorithm, server, received = constant_unless(received.heard, (algorithm, server, received))
     inbox = Inbox(
         update=received.message.update,
         extra=received.message.extra,
         weight=received.weight,
         total_update=received.total.update,
         total_extra=received.total.extra,
-        lr=schedules.value_at(plan.algorithm.server_lr, this_round),
+        lr=schedules.value_at(algorithm.server_lr, this_round),
         round=this_round,
         key=plan.stream(Purpose.SERVER, this_round).key(),
         public_scores=lambda *given: plan.public_scores(plan.statistics_at(server))(*given),
     )
-    stepped = returned(plan.algorithm.server_step(server, inbox), Server, plan.algorithm, "server_step")
+    stepped = returned(algorithm.server_step(server, inbox), Server, algorithm, "server_step")
     stepped = stepped._replace(statistics=received.message.statistics)
-    stepped = same_form(stepped, server, plan.algorithm, "server_step", "init_server")
-    return trees.select(received.heard, stepped, server)
+    stepped = same_form(stepped, server, algorithm, "server_step", "init_server")
+    return trees.select(received.heard, stepped, before)
 
 
 def end_round(plan: Plan, state: State, server: Server, done: Exchange, **gauges: jax.Array) -> State:
     """The state after a round that led to this server. The protocol still has to put in its own part."""
     weight, travel, travel_sq = done.spread
+    weight = nonzero(weight)
     centre = travel / weight
-    gauges["drift"] = jnp.where(weight > 0, jnp.maximum(travel_sq / weight - centre.dot(centre), 0), 0)
+    gauges["drift"] = jnp.maximum(travel_sq / weight - centre.dot(centre), 0)
     if done.largest_gradient_sq is not None:
         gauges["max_local_grad_sq"] = jnp.maximum(state.gauges["max_local_grad_sq"], done.largest_gradient_sq)
     average = state.average

@@ -76,7 +76,8 @@ class Gradients:
     def _plain(self, draw: Draw, params: Any) -> tuple[Any, Any]:
         of_rows = functools.partial(self._of_rows, draw, params)
         if draw.rows is None:
-            return sum_over_chunks(self.learner.problem, self.data, self.job.size, of_rows, (params, None))
+            problem, largest = self.learner.problem, self.learner.bounds.largest
+            return sum_over_chunks(problem, self.data, self.job.size, of_rows, (params, None), largest)
         return of_rows(0, draw.rows, draw.extent)
 
     def _private(self, draw: Draw, params: Any) -> Any:
@@ -92,10 +93,11 @@ class Gradients:
             )
             return self._of_rows(draw, params, place, row, jnp.ones(1, float))[0]
 
-        if learner.batching.size is None:
-            return learner.step_noise.gradient(of_example, size, size, draw.privacy, params)
-        expected = jnp.minimum(size, learner.batching.size)
-        return learner.step_noise.gradient(of_example, draw.extent, expected, draw.privacy, params)
+        count, expected, most = size, size, learner.bounds.largest
+        if learner.batching.size is not None:
+            count, expected = draw.extent, jnp.minimum(size, learner.batching.size)
+            most = most and min(most, learner.step_noise.chances.shape[-1])
+        return learner.step_noise.gradient(of_example, count, expected, draw.privacy, params, most)
 
     def _of_rows(self, draw: Draw, params: Any, piece: Any, rows: Any, weights: jax.Array) -> tuple[Any, Any]:
         """`piece` tells apart the parts of one step."""

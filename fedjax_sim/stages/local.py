@@ -88,6 +88,8 @@ class LocalWork:
 
     def run(self, jobs: Job, steps: jax.Array, layout: Layout) -> tuple[Any, Any]:
         """The sum of the first results of `then` over this device's jobs, and the stack of the second."""
+        if self.learner.bounds.reversible:
+            jobs = self._made_sound(jobs, steps > 0)
         if self.learner.dense is not None and not layout.sharded:
             return dense.run_jobs(self, jobs, steps, self.learner.dense, layout)
         cost = jobs.steps.astype(float) * (jobs.size if self.learner.batching.size is None else 1)
@@ -143,6 +145,13 @@ class LocalWork:
             report._replace(state=kept.algorithm), travel, state.largest_gradient_sq, sent, kept.statistics
         )
         return self.then(fixed.job, trained)
+
+    def _made_sound(self, jobs: Job, working: jax.Array) -> Job:
+        """The jobs with work that a client could have in place of none, so that no NaN reaches a gradient."""
+        if self.packing.like is not None:  # Another architecture's state makes no sense here.
+            jobs = jobs._replace(state=trees.select(working, jobs.state, trees.zeros(jobs.state)))
+        share = jnp.where(working, jobs.share, 1)
+        return jobs._replace(steps=jnp.maximum(jobs.steps, 1), size=jnp.maximum(jobs.size, 1), share=share)
 
     def _round(self, job: Job) -> jax.Array:
         return self.round if job.round is None else job.round

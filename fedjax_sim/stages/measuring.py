@@ -46,7 +46,7 @@ def measure(plan: Plan, state: State, layout: Layout) -> dict[str, jax.Array]:
     if plan.algorithm._is_personal:
         problem = cast(SupervisedProblem, plan.problem)
         models = client_models(plan, state.server, state.clients, state.round, layout)
-        scores = score_clients(problem, models, plan.num_clients, layout.lanes, layout.team)
+        scores = score_clients(problem, models, plan.num_clients, layout.lanes, layout.team, plan.bounds)
         metrics = scores.metrics(problem) | _prefixed("global_", metrics)
     metrics |= users(measured_params(plan, state.server)) | state.gauges
     if plan.update_noise is not None and plan.update_noise.adaptation is not None:

@@ -54,6 +54,7 @@ def tuned(learner: Learner, start: Weights, ids: jax.Array, this_round: jax.Arra
         problem=learner.problem,
         algorithm=learner.tuning,
         seed=learner.seed,
+        bounds=learner.bounds,
         dense=learner.dense_tuning,
         captured=(),
     )

@@ -13,6 +13,7 @@ from fedjax_sim.algorithms.personal import require_named
 from fedjax_sim.attacks.base import Adversary
 from fedjax_sim.compression.base import Codec
 from fedjax_sim.core import trees
+from fedjax_sim.core.loops import Bounds
 from fedjax_sim.core.part import returned
 from fedjax_sim.core.problem import Problem, static
 from fedjax_sim.core.streams import Purpose, Stream
@@ -31,12 +32,14 @@ class Learner(struct.PyTreeNode, kw_only=True):
 
     `tuning` is a personal algorithm's. `dense` and `dense_tuning` are the schedules of training and of
     tuning, or None for the lanes. `captured` is never read: it tells apart plans whose users' code reads
-    different outside values.
+    different outside values. `start` has the first parameters, if they are not the task's own.
     """
 
     problem: Problem
     algorithm: Algorithm
     seed: Any
+    start: Any = None
+    bounds: Bounds = static(Bounds())
     adversary: Adversary | None = None
     step_noise: StepNoise | None = None
     tuning: Algorithm | None = None
@@ -61,7 +64,8 @@ class Learner(struct.PyTreeNode, kw_only=True):
 
     def first_weights(self) -> Weights:
         """The first architecture's."""
-        return _first_weights(self.problem, self.stream(Purpose.INIT))
+        weights = _first_weights(self.problem, self.stream(Purpose.INIT))
+        return weights if self.start is None else weights._replace(params=self.start)
 
     def first_state(self) -> tuple[Server, "ClientState"]:
         """The state at the server, and at each client of the first architecture."""

@@ -8,6 +8,7 @@ from jax.flatten_util import ravel_pytree
 
 from fedjax_sim.aggregators.base import Stack
 from fedjax_sim.core import trees
+from fedjax_sim.core.derivatives import constant_unless, nonzero
 from fedjax_sim.core.streams import Purpose, Stream
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.stages.contract import same_form
@@ -87,7 +88,7 @@ def receive(
     """The round's message, unless it is not `usable` or the aggregator has too few, and the next memory."""
     aggregator, noise, after = plan.aggregator, plan.update_noise, memory
     taken = heard = usable & (sums.weight > 0) & aggregator.enough(outcomes.counted.sum())
-    weight, share = jnp.ones((), float), sums.share
+    weight, share, mass = jnp.ones((), float), sums.share, nonzero(sums.weight)
     if noise is not None and noise.at_server:
         assert memory.clip_norm is not None
         total = trees.select(taken, sums.weighted, trees.zeros(sums.weighted))
@@ -96,10 +97,10 @@ def receive(
         after = after._replace(clip_norm=noise.next_clip_norm(memory.clip_norm, total.vote, stream))
         heard, share = jnp.bool_(True), noise.denominator / plan.num_clients
     elif aggregator.needs_each:
-        message, previous = _reduced(plan, memory, jobs, sums.weighted, outcomes, stream)
+        message, previous = _reduced(plan, memory, jobs, sums.weighted, outcomes, taken, stream)
         after = after._replace(previous=previous)
     else:
-        message, weight = aggregator.combine((sums.weighted, sums.weight), sums.weight)
+        message, weight = aggregator.combine((sums.weighted, mass), mass)
 
     if plan.codec is not None and plan.sketches:
         update, kept = plan.codec.decode(message.update, memory.codec, plan.stream(Purpose.COMPRESSION))
@@ -110,20 +111,23 @@ def receive(
         total = sums.by_share._replace(update=total.update) if plan.sketches else sums.by_share
     message = message._replace(
         update=message.update + aggregator.model_shift(params, sums.weight),
-        statistics=trees.scale(1 / sums.weight, sums.weighted.statistics),
+        statistics=trees.scale(1 / mass, sums.weighted.statistics),
     )
     return Received(taken, heard, message, weight, total, sums.weight), trees.select(heard, after, memory)
 
 
 def _reduced(
-    plan: Plan, memory: Memory, jobs: Job, like: Message, outcomes: Outcome, stream: Stream
+    plan: Plan, memory: Memory, jobs: Job, like: Message, outcomes: Outcome, taken: jax.Array, stream: Stream
 ) -> tuple[Message, Any]:
     """The rule sees the updates and the extras apart, since they are on different scales."""
     weights = jnp.where(outcomes.counted, jobs.weight, 0)
 
     def reduce(rows: jax.Array, previous: jax.Array | None = None) -> jax.Array:
         stack = Stack(rows, outcomes.counted, weights, previous, stream)
-        return same_form(plan.aggregator.reduce(stack), rows[0], plan.aggregator, "reduce", "a row")
+        if not plan.bounds.reversible:
+            return same_form(plan.aggregator.reduce(stack), rows[0], plan.aggregator, "reduce", "a row")
+        rule, stack = constant_unless(taken, (plan.aggregator, stack))
+        return jnp.where(taken, same_form(rule.reduce(stack), rows[0], rule, "reduce", "a row"), 0)
 
     remembered = [] if memory.previous is None else [memory.previous]
     result = jax.tree.map(reduce, outcomes.row, *remembered)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Hashable
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import jax
 import numpy as np
@@ -11,6 +11,7 @@ from fedjax_sim.core.captured import captured
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part
 from fedjax_sim.core.problem import Problem
+from fedjax_sim.core.tracing import is_traced, numpy_for, on_host
 
 
 class Task(Part, module="tasks"):
@@ -25,7 +26,16 @@ class Task(Part, module="tasks"):
 
     def problem(self) -> Problem:
         """The task in the form that a compiled run takes."""
-        return _built(self, jax.dtypes.canonicalize_dtype(float), (self.stamp(), captured(self)))
+        stamp = self.stamp(), captured(self)
+        return (
+            self._traced_problem()
+            if is_traced(self)
+            else _built(self, jax.dtypes.canonicalize_dtype(float), stamp)
+        )
+
+    def _traced_problem(self) -> Problem:
+        """The problem of a task that holds tracers, which nothing may remember."""
+        return self.build()
 
     def stamp(self) -> Hashable:
         """A cheap value that changes when a file that `build` reads does."""
@@ -47,11 +57,14 @@ class Task(Part, module="tasks"):
 
 @functools.lru_cache(maxsize=8)
 def _built(task: Task, precision: np.dtype, stamp: Hashable) -> Problem:
-    return task.build()
+    with on_host():
+        return task.build()
 
 
-def numbers(part: Part, name: str, array: np.ndarray | float) -> np.ndarray:
-    """An argument as float64. Raises `InputError` unless it holds finite numbers."""
+def numbers(part: Part, name: str, array: Any) -> np.ndarray:
+    """An argument as float64. Raises `InputError` unless it holds finite numbers, or is traced."""
+    if is_traced(array):
+        return array.astype(float)
     array = np.asarray(array)
     owner = f"{type(part).__name__}'s {name}"
     if array.dtype.kind not in "biuf" or array.size == 0:
@@ -65,7 +78,7 @@ def numbers(part: Part, name: str, array: np.ndarray | float) -> np.ndarray:
 def client_weights(part: Part, weights: np.ndarray | None, default: np.ndarray) -> np.ndarray:
     """p_k: the given weights, or else `default`, scaled to sum to 1."""
     weights = default if weights is None else numbers(part, "weights", weights)
-    if weights.shape != default.shape or (weights < 0).any() or not weights.any():
+    if weights.shape != default.shape or not (is_traced(weights) or (weights.min() >= 0 and weights.any())):
         raise InputError(
             f"{type(part).__name__}'s weights must be {len(default)} numbers, one for each client, none "
             "negative and not all 0; correct them, or leave them out."
@@ -80,4 +93,4 @@ def starting_point(part: Part, init: np.ndarray | float, dim: int) -> np.ndarray
         raise InputError(
             f"{type(part).__name__}'s init has the shape {init.shape}; give one number, or {dim}."
         )
-    return np.broadcast_to(init, (dim,)).copy()
+    return numpy_for(init).broadcast_to(init, (dim,)).copy()

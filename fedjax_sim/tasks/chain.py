@@ -5,6 +5,7 @@ import numpy as np
 from fedjax_sim.core.arguments import Count, NonNegative, Positive
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.problem import Problem
+from fedjax_sim.core.tracing import numpy_for
 from fedjax_sim.tasks.base import Task
 from fedjax_sim.tasks.quadratic import StoredQuadratics
 
@@ -36,10 +37,11 @@ class ChainQuadratic(Task):
                 f"limit of {MAX_NUMBERS:,}; lower num_clients or links."
             )
         differences = np.diff(np.eye(dim), axis=0).reshape(self.num_clients, self.links, dim)
-        hessians = differences.mT @ differences + self.l2 * np.eye(dim)
+        hessians = differences.mT @ differences
         hessians[0, 0, 0] += 1
         hessians[-1, -1, -1] += 1
-        optima = np.zeros((self.num_clients, dim))
-        optima[0] = np.linalg.solve(hessians[0], np.eye(dim)[0])
+        hessians = self.l2 * np.eye(dim) + hessians
+        first = numpy_for(self.l2).linalg.solve(hessians[0], np.eye(dim)[0])
+        optima = first * (np.arange(self.num_clients) == 0)[:, None]
         shares = np.full(self.num_clients, 1 / self.num_clients)
         return StoredQuadratics.of(hessians, optima, shares, self.noise, np.zeros(dim))

@@ -13,6 +13,7 @@ from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.core.part import argument
 from fedjax_sim.core.problem import Problem, Team, static
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import is_traced, unless_zero
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.tasks.base import Task, client_weights, numbers
 from fedjax_sim.tasks.examples import ExampleProblem, held_by
@@ -72,6 +73,10 @@ class Custom(Task):
     noise: NonNegative = 0.0
     optimum: None | ArrayTree = None
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("clients",)
+
     def check(self) -> None:
         self.build()
 
@@ -80,7 +85,7 @@ class Custom(Task):
             numbers(self, "data", leaf)
         clients = self._assignment()
         shares = None if self.weights is None else client_weights(self, self.weights, clients.sizes)
-        if shares is not None and shares[clients.sizes == 0].any():
+        if shares is not None and not is_traced(shares) and shares[clients.sizes == 0].any():
             raise InputError(
                 "Custom's weights count a client that has no rows; give that client the weight 0."
             )
@@ -94,7 +99,7 @@ class Custom(Task):
             shares,
             loss=self.loss,
             examples=self.data,
-            noise=self.noise or None,
+            noise=unless_zero(self.noise),
             start=start,
             optimum=optimum,
         )

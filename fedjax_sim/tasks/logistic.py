@@ -86,5 +86,6 @@ def excess_loss(best_scores: jax.Array, change: jax.Array) -> jax.Array:
     """
     log_p = jax.nn.log_softmax(best_scores)
     centred = change - (jnp.exp(log_p) * change).sum(-1, keepdims=True)
-    near = jnp.log1p((jnp.exp(log_p) * (jnp.expm1(centred) - centred)).sum(-1))
+    small = jnp.clip(centred, -1, 1)
+    near = jnp.log1p((jnp.exp(log_p) * (jnp.expm1(small) - small)).sum(-1))
     return jnp.where(jnp.abs(centred).max(-1) < 1, near, jax.nn.logsumexp(log_p + centred, -1))

@@ -8,6 +8,7 @@ from fedjax_sim.core.arguments import Count, NonNegative, Seed
 from fedjax_sim.core.dataset import Assignment
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.problem import Problem
+from fedjax_sim.core.tracing import unless_zero
 from fedjax_sim.tasks.base import Task, numbers, starting_point
 from fedjax_sim.tasks.custom import CustomProblem
 
@@ -45,9 +46,8 @@ class Nonconvex(Task):
 
     def build(self) -> Problem:
         if self.centers is None:
-            centers = np.random.default_rng(self.seed).normal(
-                0, self.heterogeneity, (self.num_clients, self.dim)
-            )
+            shape = self.num_clients, self.dim
+            centers = self.heterogeneity * np.random.default_rng(self.seed).standard_normal(shape)
         else:
             centers = numbers(self, "centers", self.centers)
         return CustomProblem.of(
@@ -55,7 +55,7 @@ class Nonconvex(Task):
             shares=None,
             loss=_cauchy_loss,
             examples=centers,
-            noise=self.noise or None,
+            noise=unless_zero(self.noise),
             start=starting_point(self, self.init, centers.shape[1]),
             optimum=None,
         )

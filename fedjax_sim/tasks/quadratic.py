@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core import trees
@@ -12,6 +11,8 @@ from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.population import Equal, Listed
 from fedjax_sim.core.problem import Problem, Shape, Team
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import is_traced, numpy_for, unless_zero
+from fedjax_sim.core.vector import Vector
 from fedjax_sim.tasks.base import Task, client_weights, numbers, starting_point
 
 
@@ -45,7 +46,7 @@ class QuadraticProblem(Problem, kw_only=True):
         return {
             "train_loss": self.least + gap,
             "gap": gap,
-            "distance": jnp.linalg.norm(error),
+            "distance": Vector(error).norm(),
             "grad_norm_sq": gradient @ gradient,
         }
 
@@ -63,30 +64,33 @@ class StoredQuadratics(QuadraticProblem, kw_only=True):
     optima: Any
 
     @classmethod
+    @jax.default_matmul_precision("highest")
     def of(
         cls, hessians: np.ndarray, optima: np.ndarray, shares: np.ndarray, noise: float, start: np.ndarray
     ) -> "StoredQuadratics":
-        """Solves for F's optimum in float64."""
+        """Solves for F's optimum in float64. Where traced Hessians leave it none, it is NaN."""
+        xp = numpy_for(hessians, optima, shares)
         each = "ki,ki->ki" if hessians.ndim == 2 else "kij,kj->ki"
-        hessian = np.tensordot(shares, hessians, 1)
+        hessian = xp.tensordot(shares, hessians, 1)
         diagonal = hessian.ndim == 1
-        eigenvalues = np.sort(hessian) if diagonal else np.linalg.eigvalsh(hessian)
-        if eigenvalues[0] <= 1e-14 * abs(eigenvalues[-1]):
+        eigenvalues = xp.sort(hessian) if diagonal else xp.linalg.eigvalsh(hessian)
+        is_singular = eigenvalues[0] <= 1e-14 * abs(eigenvalues[-1])
+        if xp is np and is_singular:
             raise InputError(
                 f"The clients' mean Hessian has the eigenvalue {eigenvalues[0]:.3g}, so F has no single "
                 "minimum; make it positive definite, for instance by adding a small multiple of the identity."
             )
-        pull = shares @ np.einsum(each, hessians, optima)
-        optimum = pull / hessian if diagonal else np.linalg.solve(hessian, pull)
+        pull = shares @ xp.einsum(each, hessians, optima) * xp.where(is_singular, np.nan, 1)
+        optimum = pull / hessian if diagonal else xp.linalg.solve(hessian, pull)
         errors = optimum - optima
         return cls(
             population=Listed.of(np.ones(len(shares)), shares),
             shape=Shape(watch_gradients=True),
-            noise=noise or None,
+            noise=unless_zero(noise),
             start=start,
             hessian=hessian,
             optimum=optimum,
-            least=shares @ (errors * np.einsum(each, hessians, errors)).sum(1) / 2,
+            least=shares @ (errors * xp.einsum(each, hessians, errors)).sum(1) / 2,
             hessians=hessians,
             optima=optima,
         )
@@ -133,10 +137,10 @@ class Quadratic(Task):
                 "for N clients in d dimensions give optima (N, d), and hessians (N, d, d), (N, d) or (N,)."
             )
         if hessians.ndim == 1:
-            hessians = np.repeat(hessians[:, None], dim, axis=1)
+            hessians = hessians[:, None].repeat(dim, axis=1)
         if hessians.ndim == 3:
             lopsided = abs(hessians - hessians.mT).max((1, 2)) > 1e-5 * abs(hessians).max((1, 2))
-            if lopsided.any():
+            if not is_traced(hessians) and lopsided.any():
                 raise InputError(
                     f"Quadratic's hessians[{lopsided.argmax()}] is not symmetric; use (H + H.T) / 2."
                 )

@@ -10,6 +10,7 @@ from fedjax_sim.core.arguments import BelowOne, Bound, Count, NonNegative, Seed
 from fedjax_sim.core.population import Equal
 from fedjax_sim.core.problem import Problem, Shape
 from fedjax_sim.core.streams import Purpose, Stream
+from fedjax_sim.core.tracing import numpy_for, unless_zero
 from fedjax_sim.tasks.base import Task, starting_point
 from fedjax_sim.tasks.quadratic import QuadraticProblem
 
@@ -69,9 +70,9 @@ class RandomQuadratic(Task):
         return GeneratedQuadratics(
             population=Equal(self.num_clients),
             shape=Shape(watch_gradients=True),
-            noise=self.noise or None,
+            noise=unless_zero(self.noise),
             start=starting_point(self, self.init, self.dim),
-            hessian=np.geomspace(1, 1 / self.condition, self.dim),
+            hessian=numpy_for(self.condition).geomspace(1.0, 1 / self.condition, self.dim),
             optimum=np.random.default_rng(self.seed).standard_normal(self.dim),
             least=0.0,
             seed=np.uint32(self.seed),

@@ -11,6 +11,7 @@ import numpy as np
 
 from fedjax_sim.aggregators import Mean
 from fedjax_sim.core.errors import InputError
+from fedjax_sim.core.part import untraced
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.participation import Full, Uniform
 from fedjax_sim.planning.assembly import assemble
@@ -43,6 +44,7 @@ def limit(experiment: Experiment) -> Limit:
     It needs fixed step sizes, every client in every round and no noise. Clients may take unequal numbers of
     steps. Raises `InputError` for anything else, and for step sizes at which the run has no limit.
     """
+    experiment = untraced("fs.theory.limit", experiment)
     assumptions.require_experiment(experiment, "limit")
     assumptions.require_plain_steps(experiment, _NAME)
     problem: Any = experiment.task.problem()

@@ -10,6 +10,7 @@ import numpy as np
 
 from fedjax_sim.algorithms.base import Server
 from fedjax_sim.core.errors import InputError, brief, suggest
+from fedjax_sim.core.part import untraced
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.grid import Cell
@@ -47,6 +48,7 @@ class Meter:
     """Measures the objectives that clients descend: F_k with weight p_k, or N p_k F_k with weight 1/N."""
 
     def __init__(self, experiment: Experiment, cell: Cell | None, known: Given) -> None:
+        experiment = untraced("fs.theory", experiment, known)
         self._algorithm, self._cell, self._known = experiment.algorithm, cell, _checked(known)
         params = None if cell is None else _whole_model(cast(Result, cell.results[0]))
         self.survey = facts = survey(experiment.task, experiment.seed, params)

@@ -79,6 +79,10 @@ class HiddenSum(Transport, module="transport"):
     bound: Positive = 64.0
     fraction_bits: Bits | None = argument(default=None, traced=True)
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("threshold", "bound")
+
     def needed(self, called: np.ndarray) -> np.ndarray:
         """How many clients must send, of so many called."""
         # 5/6 of 6 is 5, though the float nearest to 5/6 lies above it.

@@ -14,9 +14,10 @@ from fedjax_sim.core.arguments import Count, NonNegative
 from fedjax_sim.core.captured import captured
 from fedjax_sim.core.dataset import Dataset
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.core.part import hints
+from fedjax_sim.core.part import hints, values
 from fedjax_sim.core.problem import Problem
 from fedjax_sim.core.streams import Stream
+from fedjax_sim.core.tracing import is_traced, on_host, unless_zero
 from fedjax_sim.data import Data
 from fedjax_sim.data.base import loaded
 from fedjax_sim.data.preparing import prepared
@@ -168,6 +169,22 @@ class Supervised(Task, module="tasks"):
     def build(self) -> Problem:
         return self.problem_of(self.dataset(), self.schema())
 
+    def _traced_problem(self) -> Problem:
+        """That of the task with its traced floats at their defaults, with the tracers then put in."""
+        known = self.replace(
+            **{name: getattr(type(self), name) for name, value in values(self).items() if is_traced(value)}
+        )
+        problem = known.problem()
+        terms = {"l2": unless_zero(self.l2), "goal": self._goal(known.schema())}
+        return jax.tree.map(
+            lambda node: node.replace(**terms) if isinstance(node, SupervisedProblem) else node,
+            problem,
+            is_leaf=lambda node: isinstance(node, SupervisedProblem),
+        )
+
+    def _goal(self, schema: Schema) -> Objective:
+        return self.objective(schema, loss=self.loss, metrics=tuple(self.metrics.items()))
+
     def networks(self, schema: Schema) -> tuple[Network, ...]:
         """One for each architecture that clients have."""
         models = self.model if isinstance(self.model, tuple) else (self.model,)
@@ -182,12 +199,12 @@ class Supervised(Task, module="tasks"):
         problem = self.problem_type(
             **held_by(dataset.clients, watch_gradients=False),
             examples=(dataset.x, dataset.y),
-            l2=self.l2 or None,
+            l2=unless_zero(self.l2),
             evaluated=Sample.of(self.eval_examples or 0, len(dataset.y))
             if self._is_sampled(dataset)
             else None,
             networks=networks,
-            goal=self.objective(schema, loss=self.loss, metrics=tuple(self.metrics.items())),
+            goal=self._goal(schema),
             with_gradient=is_cheap if self.grad_norm is None else self.grad_norm,
             local_dtype=self.local_dtype,
             captured=captured(self),
@@ -220,7 +237,8 @@ def _has_statistics(problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=8)
 def _encoded(task: Supervised, stamp: Hashable) -> Encoded:
-    dataset = loaded(task.data)
-    with _naming(task):
-        dataset, fitted = task.encode(task.dealt(dataset))
+    with on_host():
+        dataset = loaded(task.data)
+        with _naming(task):
+            dataset, fitted = task.encode(task.dealt(dataset))
     return Encoded(dataset, Schema.of(dataset, fitted))

@@ -52,6 +52,10 @@ class Classification(Supervised):
     def is_strongly_convex(self) -> bool:
         return self.is_softmax_regression and self.l2 > 0
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("l2",) if self.solve else ()
+
     def check(self) -> None:
         super().check()
         if self.solve and not self.is_strongly_convex:

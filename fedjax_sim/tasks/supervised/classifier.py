@@ -12,7 +12,7 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.generator import Generator
 from fedjax_sim.core.labels import Labelling
-from fedjax_sim.core.problem import ALONE, Problem, Team, static
+from fedjax_sim.core.problem import ALONE, Problem, Team
 from fedjax_sim.core.streams import Stream
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.tasks import logistic
@@ -23,7 +23,7 @@ from fedjax_sim.tasks.supervised.problem import SupervisedProblem
 class ClassificationProblem(SupervisedProblem, kw_only=True):
     """`optimum` is w*, where that has been solved for. `public` has examples that everybody can see."""
 
-    goal: ClassObjective = static()
+    goal: ClassObjective
     optimum: Any = None
     public: Any = None
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from fedjax_sim.core import trees
+from fedjax_sim.core import loops, trees
 from fedjax_sim.core.problem import EVALUATION_ROWS, Team
 from fedjax_sim.models.network import Weights
 from fedjax_sim.tasks.supervised.objective import area_under_curve
@@ -51,13 +51,20 @@ class Scores(NamedTuple):
 
 
 def score_clients(
-    problem: SupervisedProblem, models: list[Models], count: int, lanes: int, team: Team
+    problem: SupervisedProblem,
+    models: list[Models],
+    count: int,
+    lanes: int,
+    team: Team,
+    bounds: loops.Bounds | None = None,
 ) -> Scores:
     """The scores of the first `count` clients. Those past the population were never seen in training."""
     ids = jnp.arange(count, dtype=jnp.int32)
     own = ids % team.size == team.rank
     each = [
-        _Scorer(kind, of_kind, count).score(own & (ids % len(models) == number), lanes)
+        _Scorer(kind, of_kind, count, bounds or loops.Bounds()).score(
+            own & (ids % len(models) == number), lanes
+        )
         for number, (kind, of_kind) in enumerate(zip(problem.each_kind(), models, strict=True))
     ]
     return team.sum(functools.reduce(trees.add, each))
@@ -67,6 +74,7 @@ class _Scorer(NamedTuple):
     problem: Any
     models: Models
     clients: int
+    bounds: loops.Bounds
 
     def score(self, chosen: jax.Array, lanes: int) -> Scores:
         """Clients of like size go side by side. The others' rows of the result are zero."""
@@ -80,7 +88,8 @@ class _Scorer(NamedTuple):
             scores = scores._replace(losses=scores.losses.at[ids].set(self._train(ids, own), mode="drop"))
             return scores if scores.tallies is None else self._test(ids, own, scores)
 
-        return jax.lax.fori_loop(0, -(-chosen.sum() // lanes), group, self._nothing())
+        most = loops.pieces(self.clients if self.bounds.reversible else None, lanes)
+        return loops.repeat(-(-chosen.sum() // lanes), most, group, self._nothing())
 
     def _nothing(self) -> Scores:
         problem, losses = self.problem, jnp.zeros(self.clients)
@@ -113,7 +122,8 @@ class _Scorer(NamedTuple):
         def piece(number: jax.Array, total: jax.Array) -> jax.Array:
             return total + trees.over_lanes(len(ids))(of_client)(own, ids, *_positions(number, width, sizes))
 
-        return jax.lax.fori_loop(0, -(-sizes.max() // width), piece, jnp.zeros(len(ids)))
+        most = loops.pieces(self.bounds.largest, width)
+        return loops.repeat(-(-sizes.max() // width), most, piece, jnp.zeros(len(ids)))
 
     def _tested(self, own: Any, rows: jax.Array) -> Any:
         params, statistics = self.models.whole(own)
@@ -141,7 +151,9 @@ class _Scorer(NamedTuple):
             )
             return Scores(scores.losses, tallies, margins, scored)
 
-        return jax.lax.fori_loop(0, -(-sizes.max() // width), piece, scores)
+        return loops.repeat(
+            -(-sizes.max() // width), loops.pieces(self.bounds.largest_test, width), piece, scores
+        )
 
 
 def _positions(number: jax.Array, width: int, sizes: jax.Array) -> tuple[jax.Array, jax.Array]:

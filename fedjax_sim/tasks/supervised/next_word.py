@@ -11,6 +11,7 @@ import numpy as np
 from fedjax_sim.core.arguments import Count
 from fedjax_sim.core.dataset import Assignment, Dataset
 from fedjax_sim.core.errors import InputError
+from fedjax_sim.core.problem import static
 from fedjax_sim.models import LSTM, Model
 from fedjax_sim.models.network import Need
 from fedjax_sim.tasks.supervised import ngrams
@@ -20,11 +21,10 @@ from fedjax_sim.tasks.supervised.schema import Schema
 from fedjax_sim.tasks.supervised.text import PADDING, SPECIAL, Vocabulary, padded, texts_of
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class WordObjective(ClassObjective):
+class WordObjective(ClassObjective, kw_only=True):
     """A row's loss is divided by the rows' `mean_length`, so that every word counts alike."""
 
-    mean_length: float
+    mean_length: float = static()
 
     def _surprise(self, outputs: jax.Array, y: jax.Array) -> jax.Array:
         return jnp.where(y != PADDING, cross_entropy(outputs, y), 0).sum(1)

@@ -1,28 +1,28 @@
 """What a model's outputs mean: their loss, their scores, and the prediction that they stand for."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from flax import struct
 
 from fedjax_sim.core.errors import InputError
+from fedjax_sim.core.problem import static
 
 Tallies = dict[str, Any]
 OfExample = Callable[[Any, Any], Any]
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Objective:
+class Objective(struct.PyTreeNode, kw_only=True):
     """A score is a ratio of sums over examples, so one set of tallies serves any group of them.
 
     Attributes:
         loss, metrics: a user's own, as functions of one example's outputs and label.
     """
 
-    loss: OfExample | None = None
-    metrics: tuple[tuple[str, OfExample], ...] = ()
+    loss: OfExample | None = static(None)
+    metrics: tuple[tuple[str, OfExample], ...] = static(())
 
     def misfit(self, shape: tuple[int, ...], label: tuple[int, ...]) -> str | None:
         """What is wrong, and the fix, if an example's outputs cannot have this shape."""
@@ -95,12 +95,11 @@ def is_label(scores: jax.Array, labels: jax.Array) -> jax.Array:
     return labels[..., None] == jnp.arange(scores.shape[-1], dtype=labels.dtype)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class ClassObjective(Objective):
+class ClassObjective(Objective, kw_only=True):
     """Cross-entropy over `classes`. `places` counts the label's axes. Two classes may share one logit."""
 
-    classes: int
-    places: int = 0
+    classes: int = static()
+    places: int = static(0)
 
     def misfit(self, shape: tuple[int, ...], label: tuple[int, ...]) -> str | None:
         enough = shape[:-1] == label and bool(shape) and shape[-1] >= self.classes

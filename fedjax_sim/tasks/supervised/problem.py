@@ -38,7 +38,7 @@ class SupervisedProblem(ExampleProblem, kw_only=True):
     """
 
     networks: tuple[Network, ...]
-    goal: Objective = static()
+    goal: Objective
     with_gradient: bool = static(False)
     local_dtype: str | None = static(None)
     keeps_statistics: bool = static(False)

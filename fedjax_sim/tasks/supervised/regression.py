@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 
 from fedjax_sim.core.dataset import Dataset
+from fedjax_sim.core.derivatives import nonzero, sqrt
 from fedjax_sim.core.errors import InputError, brief
+from fedjax_sim.core.problem import static
 from fedjax_sim.data import columns
 from fedjax_sim.models.network import Need
 from fedjax_sim.tasks.supervised.base import Supervised
@@ -18,13 +20,12 @@ from fedjax_sim.tasks.supervised.schema import Schema
 from fedjax_sim.tasks.supervised.text import with_tokens
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class SquaredError(Objective):
+class SquaredError(Objective, kw_only=True):
     """A label's numbers are the user's less `origin`, over `unit`. `centre` is their training mean."""
 
-    origin: tuple[float, ...]
-    unit: tuple[float, ...]
-    centre: tuple[float, ...]
+    origin: tuple[float, ...] = static()
+    unit: tuple[float, ...] = static()
+    centre: tuple[float, ...] = static()
 
     def misfit(self, shape: tuple[int, ...], label: tuple[int, ...]) -> str | None:
         wanted = len(self.unit)
@@ -63,8 +64,8 @@ class SquaredError(Objective):
         means = {name: total / sums["examples"] for name, total in sums.items()}
         offset = sum(means[f"label {column}"] ** 2 for column in range(len(self.unit))) / len(self.unit)
         variance = means["spread"] - offset
-        r2 = jnp.where(variance > 1e-6 * means["spread"], 1 - means["squared"] / variance, jnp.nan)
-        return {"rmse": means["squared"] ** 0.5, "mae": means["absolute"], "r2": r2}
+        r2 = jnp.where(variance > 1e-6 * means["spread"], 1 - means["squared"] / nonzero(variance), jnp.nan)
+        return {"rmse": sqrt(means["squared"]), "mae": means["absolute"], "r2": r2}
 
 
 class Regression(Supervised):

@@ -22,8 +22,7 @@ MAX_CLASSES = 255
 _PIXELS = (1, 2)
 
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class MaskObjective(ClassObjective):
+class MaskObjective(ClassObjective, kw_only=True):
     """Class 0 is the background, which Dice leaves out."""
 
     dice_weight: float

@@ -69,6 +69,10 @@ class Vertical(Classification):
     def is_softmax_regression(self) -> bool:
         return False  # Not in the form that the solver and the theory read.
 
+    @property
+    def _read_by_host(self) -> tuple[str, ...]:
+        return ("parties", "test_fraction")
+
     @classmethod
     def require_argument(cls, name: str) -> None:
         if name not in hints(cls) and name in hints(Table).keys() - {"path", *_JOINT}:
