@@ -10,6 +10,7 @@ from fedjax_sim import (
     compression,
     data,
     fleets,
+    functional,
     models,
     optimizers,
     participation,
@@ -50,6 +51,7 @@ __all__ = [
     "connect_hosts",
     "data",
     "fleets",
+    "functional",
     "load",
     "models",
     "optimizers",
@@ -69,6 +71,6 @@ __all__ = [
     "use_cpu_cores",
 ]
 
-for _slot in (globals()[_name] for _name in __all__ if _name != "theory"):
+for _slot in (globals()[_name] for _name in __all__ if _name not in ("functional", "theory")):
     if hasattr(_slot, "__all__"):
         vars(_slot)["__getattr__"] = nearest_export(_slot.__name__, _slot.__all__)

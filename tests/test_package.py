@@ -22,6 +22,7 @@ LAYERS = [
     ["planning"],
     ["results"],
     ["runner"],
+    ["functional"],
     ["theory"],
     ["cli"],
 ]
