@@ -24,7 +24,7 @@ def of_known_length(
 
     Args:
         steps: the most local steps that it is compiled for; by default its own most.
-        largest: the most examples in a full batch that it is compiled for; by default its largest client's.
+        largest: the most examples in a full batch that it is compiled for, if more than any client has.
         reversible: whether every loop that a gradient passes is to have a known length.
     """
     least, most = step_range(plan)
@@ -38,7 +38,7 @@ def of_known_length(
 def _bounds(plan: Plan, largest: int | None, reversible: bool) -> Bounds:
     if not reversible and plan.batching.size is not None:
         return Bounds()
-    largest, chunk = largest or int(plan.problem.population.largest_size()), plan.problem.shape.chunk
+    largest, chunk = max(largest or 0, int(plan.problem.population.largest_size())), plan.problem.shape.chunk
     holders = getattr(plan.problem, "test_holders", None) if reversible else None
     # In whole chunks, so that clients of nearly the same sizes share a program.
     return Bounds(-(-largest // chunk) * chunk, holders and int(np.diff(holders.offsets).max()), reversible)
