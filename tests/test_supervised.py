@@ -67,6 +67,13 @@ def wards():
     return table.assign(state=np.where(ill, "sick", "fine")), (rng.random(1500) < 0.4) | (ward == "w11")
 
 
+def test_an_lstm_on_tokens_runs_in_float64(x64):
+    data = fs.data.Arrays(x=["to be", "or not", "to be or"], y=[0, 1, 0], clients=[0, 0, 1])
+    task = fs.tasks.Classification(data=data, model=fs.models.LSTM(embedding=2, hidden=3))
+    loss = fs.run(fs.Experiment(task=task, rounds=1)).metrics["train_loss"]
+    assert loss[1] < loss[0]
+
+
 def test_results_for_each_client_and_predictions_equal_scikit_learns(x64, tmp_path):
     table, is_test = wards()
     table.to_csv(tmp_path / "wards.csv", index=False)

@@ -70,5 +70,5 @@ class Gates(nn.Module):
             state = nn.sigmoid(show) * nn.tanh(cell)
             return (cell, state), state
 
-        zero = jnp.zeros((len(x), self.width), given.dtype)
+        zero = jnp.zeros((len(x), self.width), jnp.result_type(given, recurrent))
         return jax.lax.scan(step, (zero, zero), given)[1].swapaxes(0, 1)
