@@ -19,7 +19,7 @@ matplotlib.use("Agg")
 MOSTLY_COMPILING = {
     *("aggregators_in_runs", "algorithms", "attacks", "cli", "combinations", "compilation"),
     *("compression_runs", "failures", "fleets", "hosts", "participation", "privacy", "protocols"),
-    *("functional", "selection"),
+    *("accelerators", "batches", "cpu_cells", "functional", "large_sweeps", "selection"),
     *("resume", "resume_folders", "resume_format", "resume_callbacks", "resume_refusals"),
     *("storage", "sweeps", "tasks", "theory_constants", "theory_schemes", "transport_runs", "vertical"),
     *("models", "models_nnx", "pairs", "personal", "studies_personal", "studies", "supervised", "table"),

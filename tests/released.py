@@ -6,6 +6,7 @@
 import functools
 import importlib.util
 import json
+import os
 import pathlib
 import warnings
 
@@ -427,6 +428,11 @@ EXPERIMENTS = {
         participation=COHORT,
     ),
 }
+
+
+def chosen(*sample):
+    """These experiments' names, or with FEDJAX_SIM_RELEASED=all those of all."""
+    return list(EXPERIMENTS) if os.environ.get("FEDJAX_SIM_RELEASED") == "all" else sample
 
 
 def missing(name):

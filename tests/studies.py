@@ -19,12 +19,17 @@ class Killed(BaseException):
 
 @contextlib.contextmanager
 def killed_at(round_number, times=1):
-    """Ends a call, with no chance to save, once so many of its blocks have reached a round."""
+    """Ends a call, with no chance to save, once so many of its runs have reached a round."""
     record, count = history.History.record, []
 
     def record_or_die(self, log):
-        count.extend([1] * bool(self.round < round_number <= log.round))
-        if len(count) == times:
+        count.extend(
+            [1]
+            * int(
+                (self.going & (self.round < round_number) & (round_number <= self.round + log.trained)).sum()
+            )
+        )
+        if len(count) >= times:
             raise Killed
         record(self, log)
 
@@ -39,7 +44,7 @@ def counting_rounds():
     record, counts = history.History.record, []
 
     def count(self, log):
-        counts.append(int(log.round) - self.round)
+        counts.extend(log.trained[self.going].tolist())
         record(self, log)
 
     with pytest.MonkeyPatch.context() as patch:

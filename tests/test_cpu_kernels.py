@@ -156,6 +156,16 @@ def test_mixed_types_and_long_unrolled_models_keep_the_librarys_product(monkeypa
     assert products(jnp.dot, square, square.astype(jnp.bfloat16)) == 1
 
 
+@pytest.mark.parametrize("lanes", [(), (2,)])
+def test_the_gradient_of_many_runs_over_shared_examples_and_their_noise(lanes, monkeypatch):
+    monkeypatch.setattr(cpu_products, "WRITES_OUT", True)
+    rng, stack = np.random.default_rng(0), tuple(range(len(lanes)))
+    x, slopes = rng.normal(size=(*lanes, 5, 6)), rng.uniform(-1, 1, (*lanes, 5, 3, 8))
+    numbers = ((len(lanes),),) * 2, (stack, stack)
+    left = check(lambda x, slopes: jax.lax.dot_general(x, jax.lax.erf_inv(slopes), numbers), x, slopes)
+    assert [e.outvars[0].aval.ndim for e in left if e.primitive.name in ("erf_inv", "dot_general")] == [1]
+
+
 def test_a_small_batch_through_a_large_layer():
     left = check(*gradient_of(nn.Dense(190), (11, 180)))
     assert (180, 16) in {e.outvars[0].aval.shape for e in left if e.primitive.name == "dot_general"}

@@ -1,7 +1,5 @@
 """Results stay those of the release, to 1e-9. FEDJAX_SIM_RELEASED=all checks more than a sample."""
 
-import os
-
 import numpy as np
 import pytest
 
@@ -13,7 +11,6 @@ from tests.released import EXPERIMENTS
 pytestmark = pytest.mark.filterwarnings("ignore::fedjax_sim.SimulationWarning")
 
 SAMPLE = ("steps", "equal_epochs", "partial_stragglers", "asynchronous", "error_feedback", "rejected")
-CHOSEN = list(EXPERIMENTS) if os.environ.get("FEDJAX_SIM_RELEASED") == "all" else SAMPLE
 IN_MEMORY = (fs.data.Arrays, fs.data.Digits, fs.data.Synthetic)
 
 
@@ -24,7 +21,7 @@ def parts_in(part):
             yield from parts_in(value)
 
 
-@pytest.mark.parametrize("name", CHOSEN)
+@pytest.mark.parametrize("name", released.chosen(*SAMPLE))
 def test_the_result_is_the_released_one(name, x64):
     if lacking := released.missing(name):
         pytest.skip(f"needs {', '.join(lacking)}")

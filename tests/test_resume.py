@@ -32,6 +32,12 @@ PRIVATE = PLAIN.replace(privacy=fs.privacy.CentralDP(epsilon=4, quantile=0.5))
 GRID = {"algorithm.lr": [0.1, 0.05, 0.02]}
 
 
+@pytest.fixture
+def unbatched(monkeypatch):
+    """One run on each device at a time, as for a large model, so that a small sweep has several waves."""
+    monkeypatch.setattr("fedjax_sim.engine.layout._CPU_MAX_RUNS", 1)
+
+
 def needs_its_extras(experiment):
     if experiment.privacy:
         pytest.importorskip("dp_accounting")
@@ -53,7 +59,7 @@ def test_a_killed_run_ends_with_the_same_bits(experiment, tmp_path):
     assert_same_bits(fs.load(tmp_path), unbroken)
 
 
-def test_a_killed_sweep_keeps_its_finished_runs_and_its_layout(tmp_path):
+def test_a_killed_sweep_keeps_its_finished_runs_and_its_layout(tmp_path, unbatched):
     options = {"seeds": 2, "devices": some_devices(4), "out": tmp_path, "checkpoint_every": 5}
     unbroken = fs.sweep(PLAIN, GRID, seeds=2, devices=some_devices(4))
     with killed_at(7, times=5):
@@ -67,7 +73,7 @@ def test_a_killed_sweep_keeps_its_finished_runs_and_its_layout(tmp_path):
     assert_same_bits(fs.load(tmp_path), unbroken)
 
 
-def test_a_wave_may_mix_runs_that_have_begun_with_ones_that_have_not(tmp_path):
+def test_a_sweep_may_mix_runs_that_have_begun_with_ones_that_have_not(tmp_path, unbatched):
     with killed_at(7):
         fs.sweep(PLAIN, GRID, seeds=2, devices=1, out=tmp_path, checkpoint_every=5)
     assert len(fs.load(tmp_path).results) == 1
@@ -153,7 +159,7 @@ def test_an_unfinished_run_can_be_ended_where_it_stands(tmp_path):
     assert_same_bits(fs.run(PLAIN.replace(rounds=7), out=tmp_path), fs.run(PLAIN.replace(rounds=7)))
 
 
-def test_a_sweep_that_is_killed_while_it_is_extended_is_unfinished_throughout(tmp_path):
+def test_a_sweep_that_is_killed_while_it_is_extended_is_unfinished_throughout(tmp_path, unbatched):
     fs.sweep(PLAIN, GRID, devices=1, out=tmp_path)
     longer = PLAIN.replace(rounds=20)
     with killed_at(19):
@@ -163,7 +169,7 @@ def test_a_sweep_that_is_killed_while_it_is_extended_is_unfinished_throughout(tm
     assert_same_bits(fs.sweep(longer, GRID, out=tmp_path), fs.sweep(longer, GRID, devices=1))
 
 
-def test_an_extended_private_sweep_keeps_its_noise_and_spends_more(tmp_path):
+def test_an_extended_private_sweep_keeps_its_noise_and_spends_more(tmp_path, unbatched):
     needs_its_extras(PRIVATE)
     with killed_at(7):
         fs.sweep(PRIVATE, seeds=2, devices=1, out=tmp_path, checkpoint_every=5)

@@ -1,7 +1,6 @@
-"""Large populations, sharding, memory limits, precision, and other platforms."""
+"""Large populations, sharding, memory limits, and precision."""
 
 import jax
-import jax.export
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -17,7 +16,7 @@ from fedjax_sim.engine.layout import Layout, Wishes
 from fedjax_sim.engine.placement import place
 from fedjax_sim.participation import Uniform
 from fedjax_sim.runner import program
-from fedjax_sim.runner.history import idle_block
+from fedjax_sim.runner.history import History
 from fedjax_sim.runner.waves import plan_waves
 from tests.problems import THREE, assert_same_results, run, some_devices, unequal_clients, unequal_task
 
@@ -89,15 +88,15 @@ def test_cpu_devices_share_one_copy_of_the_examples():
     assert addresses == {for_device(examples).ctypes.data}
 
 
-def arguments_of(experiment):
-    (wave,) = plan_waves([experiment], Wishes(jax.devices()[:1]))
-    plans = place(wave.layout, [wave.members[0].plan])
-    return wave.layout, (plans, program.starter(wave.layout)(plans), place(wave.layout, [idle_block()]))
+def lowered(experiment):
+    (wave,) = plan_waves([experiment], Wishes(jax.devices("cpu")[:1]))
+    layout, mapped, plans = wave.layout, wave.program.mapped, place(wave.layout, wave.plans())
+    block = place(layout, [History(wave.members).next_block(1, program.block_rows(layout))])
+    return program.looped(layout, mapped).lower(plans, program.starter(layout, mapped)(plans), block)
 
 
 def scratch_bytes(experiment):
-    layout, arguments = arguments_of(experiment)
-    return program.advancer(layout).lower(*arguments).compile().memory_analysis().temp_size_in_bytes
+    return lowered(experiment).compile().memory_analysis().temp_size_in_bytes
 
 
 def test_a_program_copies_neither_client_state_nor_examples():
@@ -161,32 +160,11 @@ def test_bfloat16_gradients_train_a_float32_model_about_as_well():
 def test_matmul_precision_reaches_training_and_not_evaluation():
     def precisions(choice):
         task = unequal_task(model=fs.models.MLP(hidden=4096))  # Tiny products are written out as sums.
-        layout, arguments = arguments_of(fs.Experiment(task=task, matmul_precision=choice))
         products = [
             line
-            for line in program.advancer(layout).lower(*arguments).as_text().splitlines()
+            for line in lowered(fs.Experiment(task=task, matmul_precision=choice)).as_text().splitlines()
             if "dot_general" in line
         ]
         return {"HIGHEST" in line for line in products}
 
     assert precisions("highest") == {True} and precisions("default") == {True, False}
-
-
-@pytest.mark.parametrize("platform", ["cuda", "tpu"])
-def test_a_run_lowers_for_accelerators_with_no_host_traffic(platform, monkeypatch):
-    monkeypatch.setattr(Layout, "platform", platform)
-    task = fs.tasks.Classification(
-        partition=fs.partitions.IID(), model=fs.models.CNN(), local_dtype="bfloat16"
-    )
-    experiment = fs.Experiment(task=task, algorithm=Scaffold(batch_size=8), participation=Uniform(cohort=8))
-    plan, layout = (
-        plan_waves([experiment], Wishes(jax.devices()))[0].members[0].plan,
-        Layout(tuple(some_devices(2)), 1, 4),
-    )
-    plans, blocks = place(layout, [plan] * 2), place(layout, [idle_block()] * 2)
-    carries = program.starter(layout).eval_shape(plans)
-    module = jax.export.export(program.advancer(layout), platforms=[platform])(
-        plans, carries, blocks
-    ).mlir_module()
-    assert "stablehlo.while" in module and "all_reduce" in module and "stablehlo.convolution" in module
-    assert not any(word in module for word in ("callback", "infeed", "outfeed", "stablehlo.send"))

@@ -61,6 +61,8 @@ def functions_of(value: Any) -> list[Any]:
     """A function itself, or the methods of a class or of an object's class."""
     if inspect.isfunction(value):
         return [value]
+    if value is None or type(value) in (float, int, bool, str):
+        return []
     if isinstance(value, tuple):
         return [function for item in value for function in functions_of(item)]
     kind = value.cls if isinstance(value, Opaque) else value if isinstance(value, type) else type(value)

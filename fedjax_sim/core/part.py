@@ -137,7 +137,7 @@ class Part:
 
     @functools.cached_property
     def _identity(self) -> tuple[type, Hashable]:
-        return type(self), _hashable(values(self))
+        return type(self), tuple(map(hashable, values(self).values()))
 
     @functools.cached_property
     def _untraced(self) -> "_Untraced":
@@ -248,7 +248,7 @@ def same(first: Any, second: Any) -> bool:
         return first is second
     if isinstance(first, np.ndarray) != isinstance(second, np.ndarray):
         return False
-    return _hashable(first) == _hashable(second)
+    return hashable(first) == hashable(second)
 
 
 def show(value: Any) -> str:
@@ -293,7 +293,8 @@ def _refuse_change(part: Part, name: str, value: Any) -> NoReturn:
     )
 
 
-def _hashable(value: Any) -> Hashable:
+def hashable(value: Any) -> Hashable:
+    """A key that is equal for equal values of an argument."""
     if value is None or isinstance(value, _ATOMS):
         return value
     if isinstance(value, np.ndarray):
@@ -303,11 +304,11 @@ def _hashable(value: Any) -> Hashable:
             "A part with a traced value cannot be compared or run on the host; use fs.functional."
         )
     if isinstance(value, jax.Array):
-        return _hashable(np.asarray(value)[()])
+        return hashable(np.asarray(value)[()])
     if isinstance(value, Mapping):
-        return "dict", frozenset((key, _hashable(item)) for key, item in value.items())
+        return "dict", frozenset((key, hashable(item)) for key, item in value.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_hashable, value))
+        return tuple(map(hashable, value))
     return value
 
 
@@ -380,12 +381,11 @@ class _Untraced:
         self.traced = tuple(name for name in names if _is_traced(fields[name], given[name]))
         self.values = {name: value for name, value in given.items() if name not in self.traced}
         self.floats = set(_floats(part) if part._flattens_to_floats else ())
-        self.places = tuple(
-            place for place, leaf in _below(self.values) if place in self.floats or is_traced(leaf)
-        )
+        inner = _below(self.values) if self.floats or part._holds_tracer else ()
+        self.places = tuple(place for place, leaf in inner if place in self.floats or is_traced(leaf))
         for place in self.places:
             self.values = _with(self.values, place, None)
-        self.key = self.places, _hashable(self.values)
+        self.key = self.traced, self.places, *map(hashable, self.values.values())
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Untraced) and self.key == other.key

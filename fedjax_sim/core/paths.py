@@ -1,6 +1,6 @@
 """Reads and changes a tree of parts by dotted paths, such as `task.partition.alpha`."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any, TypeVar
 
 from fedjax_sim.core.errors import InputError, brief, suggest
@@ -12,6 +12,8 @@ P = TypeVar("P", bound=Part)
 def _children(node: Any) -> Mapping[str, Any]:
     if isinstance(node, Part):
         return values(node)
+    if node is None or isinstance(node, (float, int, str)):
+        return {}
     return node if isinstance(node, Mapping) else {}
 
 
@@ -31,19 +33,23 @@ def at_path(node: Any, path: str) -> Any:
     return node
 
 
-def with_paths(root: P, changes: Mapping[str, Any]) -> P:
+def with_paths(root: P, changes: Mapping[str, Any], made: dict[Hashable, Any] | None = None) -> P:
     """A copy of `root` with new values at some paths.
 
     A part is rebuilt once, with all its changes, so its checks see only the final values. Where one path
     lies below another, the lower one changes the new value of the upper.
+
+    Calls that share `made` share the inner parts that they change alike. Their values must stay alive.
     """
     for path in changes:
         if not isinstance(path, str):
             raise InputError(f"{brief(path)} is not a path; write one as text, such as 'algorithm.lr'.")
-    return _changed(root, changes, "", root)
+    return _changed(root, changes, "", root, {} if made is None else made)
 
 
-def _changed(node: Any, changes: Mapping[str, Any], prefix: str, root: Part) -> Any:
+def _changed(
+    node: Any, changes: Mapping[str, Any], prefix: str, root: Part, made: dict[Hashable, Any]
+) -> Any:
     children, new = _children(node), {}
     below: dict[str, dict[str, Any]] = {}
     for path, value in changes.items():
@@ -55,7 +61,11 @@ def _changed(node: Any, changes: Mapping[str, Any], prefix: str, root: Part) -> 
         else:
             new[name] = value
     for name, inner in below.items():
-        new[name] = _changed(new[name] if name in new else children[name], inner, f"{prefix}{name}.", root)
+        child = new[name] if name in new else children[name]
+        key = id(child), *inner, *map(id, inner.values())
+        if key not in made:
+            made[key] = _changed(child, inner, f"{prefix}{name}.", root, made)
+        new[name] = made[key]
     return changed(node, new) if isinstance(node, Part) else {**children, **new}
 
 

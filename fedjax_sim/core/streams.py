@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 class Purpose(enum.IntEnum):
@@ -35,16 +36,17 @@ class Purpose(enum.IntEnum):
     MODEL = 14
 
 
-def _word(value: Any) -> jax.Array:
-    return jnp.asarray(np.uint32(value)) if isinstance(value, int) else jnp.asarray(value).astype(jnp.uint32)
+def _word(value: Any) -> Any:
+    return np.uint32(value) if isinstance(value, int) else lax.convert_element_type(value, np.uint32)
 
 
+# It is traced for many shapes, and `lax` traces several times faster than operators do.
 @jax.jit
 def _mix(x: jax.Array) -> jax.Array:
     """A bijection of 32-bit words in which every bit reaches every other (MurmurHash3's constants)."""
-    x = (x ^ (x >> 16)) * np.uint32(0x85EBCA6B)
-    x = (x ^ (x >> 13)) * np.uint32(0xC2B2AE35)
-    return x ^ (x >> 16)
+    for shift, factor in (16, 0x85EBCA6B), (13, 0xC2B2AE35):
+        x = lax.mul(lax.bitwise_xor(x, lax.shift_right_logical(x, np.uint32(shift))), np.uint32(factor))
+    return lax.bitwise_xor(x, lax.shift_right_logical(x, np.uint32(16)))
 
 
 class Stream(NamedTuple):
@@ -60,7 +62,7 @@ class Stream(NamedTuple):
 
     def bits(self, counter: Any) -> jax.Array:
         """The 32-bit words at these positions."""
-        return _mix(self.high ^ _mix(self.low + _word(counter) * np.uint32(0x9E3779B9)))
+        return _bits(self, _word(counter))
 
     def fold(self, *labels: Any) -> "Stream":
         """An independent stream for each sequence of whole numbers."""
@@ -108,8 +110,14 @@ class Stream(NamedTuple):
         def wrap(x: jax.Array) -> jax.Array:
             return jnp.minimum(x, x - size)  # x mod size, for x below 2 size: the other side wraps round.
 
+        def turned(x: jax.Array) -> jax.Array:
+            # Before JAX 0.12, a CPU may take an array that is written over in place one number at a time.
+            if jax.__version_info__ >= (0, 12) or rounds % 2 or x.ndim <= max(self.high.ndim, size.ndim):
+                return x
+            return lax.platform_dependent(x, cpu=lambda x: lax.rev(x, [0]), default=lambda x: x)
+
         def swap_or_not(x: jax.Array, draws: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
-            pivot, salt = draws
+            x, (pivot, salt) = turned(x), draws
             partner = wrap(pivot + size - x)
             return jnp.where(_mix(jnp.maximum(x, partner) ^ salt) >> 31 == 1, partner, x), None
 
@@ -120,8 +128,13 @@ class Stream(NamedTuple):
 
 
 @jax.jit
+def _bits(stream: Stream, counter: jax.Array) -> jax.Array:
+    return _mix(stream.high ^ _mix(stream.low + lax.mul(counter, np.uint32(0x9E3779B9))))
+
+
+@jax.jit
 def _fold(stream: Stream, label: jax.Array) -> Stream:
-    high = stream.bits(label)
+    high = _bits(stream, label)
     return Stream(high, _mix(stream.low ^ high))
 
 

@@ -11,6 +11,8 @@ import numpy as np
 
 def is_traced(value: Any) -> bool:
     """Whether this is a tracer, or a part, list or dict that holds one."""
+    if value is None or isinstance(value, (float, int, str)):
+        return False
     if isinstance(value, Mapping):
         return any(map(is_traced, value.values()))
     if isinstance(value, list | tuple):

@@ -34,6 +34,8 @@ def product(writes_out: bool, lhs: Any, rhs: Any, *, dimension_numbers: Any, **p
     types = {lhs.dtype, rhs.dtype, jnp.dtype(params.get("preferred_element_type") or lhs.dtype)}
     if len(types) > 1 or lhs.dtype not in (jnp.float32, jnp.float64):
         return None
+    if rhs.ndim > lhs.ndim >= 2:
+        return _of_many_runs(lhs, rhs, dimension_numbers) if writes_out else None
     return _backward(lhs, rhs, dimension_numbers) or _small(lhs, rhs, dimension_numbers, writes_out)
 
 
@@ -80,6 +82,22 @@ def _small(lhs: Any, rhs: Any, dimension_numbers: Any, writes_out: bool) -> Repl
     if writes_out:
         return written_out if over_a_batch or tiny or few_rows else None
     return turned if over_a_batch and lhs_batch else None
+
+
+def _of_many_runs(lhs: Any, rhs: Any, dimension_numbers: Any) -> Replacement:
+    """A layer's gradient over a small batch that many runs share, which fuses with their step."""
+    stack = tuple(range(lhs.ndim - 2))
+    summed = (len(stack),)
+    if dimension_numbers != ((summed, summed), (stack, stack)) or not 0 < lhs.shape[-2] <= _FEW_TERMS:
+        return None
+
+    def written_out(a: jax.Array, b: jax.Array) -> jax.Array:
+        a, b = lax.optimization_barrier((a, b))
+        a, b = a.reshape(*a.shape, *[1] * (b.ndim - a.ndim + 1)), jnp.expand_dims(b, a.ndim - 1)
+        terms = [(*[slice(None)] * len(stack), k) for k in range(lhs.shape[-2])]
+        return functools.reduce(operator.add, [a[k] * b[k] for k in terms])
+
+    return written_out
 
 
 def _in_turns(a: jax.Array, b: jax.Array) -> jax.Array:

@@ -4,35 +4,37 @@ It has no queue, so it is a smaller program than the lanes, and cells of a sweep
 cost. With a known length it can also be differentiated in reverse, and a GPU runs it without asking the host.
 """
 
+import dataclasses
 import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from flax import struct
 
 from fedjax_sim.core import loops, trees
-from fedjax_sim.core.problem import static
 from fedjax_sim.engine.lanes import Work, take_steps
 from fedjax_sim.engine.layout import Layout
 
 
-class Dense(struct.PyTreeNode):
+@dataclasses.dataclass(frozen=True)
+class Dense:
     """The length of the loop over local steps.
 
     Attributes:
-        traced: the length, where one program serves every length. Each job takes that many steps or none.
-        known: otherwise, the length that the program is compiled for.
+        known: the length that the program is compiled for. With None, one program serves every length: each
+            job takes no step, or `per_unit` for each unit of local work (a step or an epoch).
         ragged: whether a job may take fewer steps than `known`, and then waits.
     """
 
-    traced: Any = None
-    known: int | None = static(None)
-    ragged: bool = static(False)
+    known: int | None = None
+    ragged: bool = False
+    per_unit: int = 1
 
 
-def run_jobs(work: Work, jobs: Any, steps: jax.Array, dense: Dense, layout: Layout) -> tuple[Any, Any]:
-    """As `lanes.run_jobs`. A device takes its jobs `layout.lanes` at a time."""
+def run_jobs(
+    work: Work, jobs: Any, steps: jax.Array, units: Any, dense: Dense, layout: Layout
+) -> tuple[Any, Any]:
+    """As `lanes.run_jobs`, for so many `units` of local work. A device takes its jobs in turns."""
     num_jobs, team = len(steps), layout.team
     own = -(-num_jobs // team.size)
     lanes = min(layout.lanes, own)
@@ -42,7 +44,7 @@ def run_jobs(work: Work, jobs: Any, steps: jax.Array, dense: Dense, layout: Layo
     def one_job(job: Any, count: jax.Array) -> tuple[Any, Any]:
         fixed, state = work.start(job)
         if dense.known is None:
-            return work.finish(fixed, take_steps(work, dense.traced, fixed, state, 0))
+            return work.finish(fixed, take_steps(work, jnp.int32(units * dense.per_unit), fixed, state, 0))
         return work.finish(fixed, _known_steps(work, dense, count, fixed, state))
 
     def side_by_side(some: Any, counts: jax.Array) -> tuple[Any, Any]:
@@ -78,7 +80,7 @@ def _in_turns(side_by_side: Any, dealt: Any, turns: int) -> tuple[Any, Any]:
         summed, kept = once(*some)
         return trees.add(total, summed), kept
 
-    first = jax.tree.map(lambda rows: jax.ShapeDtypeStruct(rows.shape[1:], rows.dtype), dealt)
+    first = jax.tree.map(lambda rows: jax.lax.index_in_dim(rows, 0, keepdims=False), dealt)
     total, kept = jax.lax.scan(turn, trees.zeros(once.eval_shape(*first)[0]), dealt)
     return total, jax.tree.map(lambda rows: rows.reshape(turns * rows.shape[1], *rows.shape[2:]), kept)
 

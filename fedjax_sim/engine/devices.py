@@ -57,6 +57,11 @@ def mention_idle_cores() -> None:
         )
 
 
+def platform_of(devices: Sequence[Any]) -> str:
+    """What work on these devices is laid out for: "cpu", "gpu" or "tpu"."""
+    return devices[0].platform
+
+
 def choose_devices(wanted: int | Sequence[Any] | None) -> Sequence[Any]:
     """All of JAX's devices, the first few, or the ones listed."""
     present = jax.devices()

@@ -1,10 +1,9 @@
-"""Lets `vmap` take a convolution's gradient inside `shard_map`, which Colab's JAX 0.7 refuses."""
+"""Lets `vmap` take a convolution's gradient inside `shard_map`, where JAX refuses its named sharding."""
 
 import functools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 from jax import lax
 
 from fedjax_sim.engine.rewriting import Replacement, rewritten
@@ -12,8 +11,6 @@ from fedjax_sim.engine.rewriting import Replacement, rewritten
 
 def mappable(gradient: Callable[..., Any]) -> Callable[..., Any]:
     """`gradient`, which takes and gives trees of arrays, with no sharding named on its convolutions."""
-    if jax.__version_info__ >= (0, 10):
-        return gradient
     return rewritten(gradient, lambda _: {"conv_general_dilated": _unsharded})
 
 

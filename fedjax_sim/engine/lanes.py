@@ -124,9 +124,9 @@ def take_steps(work: Work, count: jax.Array, fixed: Any, state: Any, done: Any) 
             )
             return trees.cast_like(work.step(fixed, state, step_input), state)
 
-        return jax.lax.fori_loop(
-            jnp.uint32(0), jnp.minimum(count - first, LOOKAHEAD).astype(jnp.uint32), tick, state
-        )
+        # Under `vmap`, a run that has no steps left goes through further stretches beside the others.
+        ticks = jnp.clip(count - first, 0, LOOKAHEAD).astype(jnp.uint32)
+        return jax.lax.fori_loop(jnp.uint32(0), ticks, tick, state)
 
     return jax.lax.fori_loop(jnp.int32(0), (count - 1) // LOOKAHEAD + 1, stretch, state)
 

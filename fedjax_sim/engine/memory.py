@@ -26,6 +26,7 @@ class Load:
         alone: whether the run calls the host, which a team would do once for each of its devices.
         one_kernel: whether a CPU can run a client's steps as a single compiled function.
         uneven: whether some client has many times the mean client's work.
+        layers: about how many of the model's layers multiply by a matrix.
     """
 
     places: int
@@ -40,21 +41,23 @@ class Load:
     alone: bool
     one_kernel: bool
     uneven: bool
+    layers: int
 
     @property
     def lane(self) -> int:
         return 3 * self.model + 2 * self.client_state + self.step
 
-    def needs(self, lanes: int, shards: int, shares_examples: bool) -> dict[str, int]:
-        """What one device holds, by cause, when stored examples and client state are cut into `shards`."""
-        return {
+    def needs(self, lanes: int, shards: int, shares_examples: bool, runs: int) -> dict[str, int]:
+        """What one device holds for a batch of `runs`, by cause. Examples and state are cut in `shards`."""
+        each = {
             "client state": -(-self.num_clients // shards) * self.client_state,
             "the cohort": self.places * (_BYTES_A_PLACE + 3 * self.client_state),
             "the model": self.server + _ROUND_COPIES * self.model + lanes * self.lane,
             "the stack of updates": self.stack,
             "models in flight": self.held,
-            "the examples": 0 if shares_examples and shards == 1 else self.examples // shards,
         }
+        examples = 0 if shares_examples and shards == 1 else self.examples // shards
+        return {cause: runs * nbytes for cause, nbytes in each.items()} | {"the examples": examples}
 
 
 _WAYS_OUT = {

@@ -4,7 +4,7 @@ The devices' leaves are joined along their first axis. With an added axis, XLA w
 each time that it took the axis off again.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -26,8 +26,9 @@ class _Scalar(NamedTuple):
     row: Any
 
 
-def _packed(tree: Any, as_array: Callable[[Any], Any]) -> Any:
-    return jax.tree.map(lambda leaf: leaf if leaf.ndim else _Scalar(leaf[None]), jax.tree.map(as_array, tree))
+def _packed(leaf: jax.Array) -> Any:
+    leaf = jnp.asarray(leaf, leaf.dtype)
+    return leaf if leaf.ndim else _Scalar(leaf[None])
 
 
 def _unpacked(tree: Any) -> Any:
@@ -38,19 +39,35 @@ def _unpacked(tree: Any) -> Any:
     )
 
 
+class Placer:
+    """Puts trees on devices. An array that the last call put on the same devices is not sent again."""
+
+    def __init__(self) -> None:
+        self._last: dict[Hashable, tuple[Any, Any]] = {}
+
+    def __call__(self, layout: Layout, trees: Sequence[Any]) -> Any:
+        """One tree on each of the layout's devices. All must have the same structure and shapes."""
+        sharding, structure = NamedSharding(layout.mesh, _JOINED), jax.tree.structure(trees[0])
+        local = {
+            n: device for n, device in enumerate(layout.devices) if device in sharding.addressable_devices
+        }
+        leaves = list(zip(*map(jax.tree.leaves, trees), strict=True))
+        keys = [(sharding, *map(id, each)) for each in leaves]
+        # The host's arrays are kept too, so that no others can take their ids.
+        self._last = {key: self._last[key] for key in keys if key in self._last}
+        for key, each in zip(keys, leaves, strict=True):
+            if key not in self._last:
+                rows = [np.atleast_1d(for_device(each[n])) for n in local]
+                pieces = jax.device_put(rows, list(local.values()), may_alias=True)
+                shape = (len(each) * len(rows[0]), *rows[0].shape[1:])
+                joined = jax.make_array_from_single_device_arrays(shape, sharding, pieces)
+                self._last[key] = each, joined if np.ndim(each[0]) else _Scalar(joined)
+        return jax.tree.unflatten(structure, [self._last[key][1] for key in keys])
+
+
 def place(layout: Layout, trees: Sequence[Any]) -> Any:
-    """Puts one tree on each of the layout's devices. All must have the same structure and shapes."""
-    sharding = NamedSharding(layout.mesh, _JOINED)
-    local = [(n, device) for n, device in enumerate(layout.devices) if device in sharding.addressable_devices]
-
-    def join(*leaves: np.ndarray) -> jax.Array:
-        shape = (len(leaves) * len(leaves[0]), *leaves[0].shape[1:])
-        pieces = jax.device_put(
-            [leaves[n] for n, _ in local], [device for _, device in local], may_alias=True
-        )
-        return jax.make_array_from_single_device_arrays(shape, sharding, pieces)
-
-    return jax.tree.map(join, *(_packed(tree, for_device) for tree in trees))
+    """As a `Placer` that is used once."""
+    return Placer()(layout, trees)
 
 
 def on_each_device(
@@ -59,7 +76,7 @@ def on_each_device(
     """Compiles `function` to take and give placed trees."""
 
     def on_a_device(*trees: Any) -> Any:
-        return _packed(function(*_unpacked(trees)), lambda leaf: jnp.asarray(leaf, leaf.dtype))
+        return jax.tree.map(_packed, function(*_unpacked(trees)))
 
     # With check_vma on, the gradient of a value that a team shares would be summed over its devices.
     mapped = jax.shard_map(

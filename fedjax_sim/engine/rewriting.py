@@ -1,5 +1,6 @@
 """Replaces operations inside a traced function by equivalent ones, whoever wrote the function."""
 
+import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -21,7 +22,7 @@ def rewritten(
 
     def wrapper(*arguments: Any) -> Any:
         traced, shapes = jax.make_jaxpr(function, return_shape=True)(*arguments)
-        results = core.jaxpr_as_fun(_rewrite(traced, rules_for(traced)))(*jax.tree.leaves(arguments))
+        results = core.jaxpr_as_fun(_rewrite(traced, rules_for(traced), {}))(*jax.tree.leaves(arguments))
         return jax.tree.unflatten(jax.tree.structure(shapes), results)
 
     return wrapper
@@ -38,22 +39,29 @@ def equations(node: Any) -> Iterator[Any]:
             yield from equations(child)
 
 
-def _rewrite(node: Any, rules: Mapping[str, Rule]) -> Any:
-    # What has nothing to replace stays the same object, which JAX then lowers only once.
-    if not any(equation.primitive.name in rules for equation in equations(node)):
+def _rewrite(node: Any, rules: Mapping[str, Rule], done: dict[int, Any]) -> Any:
+    """What has nothing to replace stays the same object, which JAX then lowers only once."""
+    if type(node) is tuple:
+        children = tuple(_rewrite(child, rules, done) for child in node)
+        return node if all(map(operator.is_, children, node)) else children
+    if not isinstance(node, core.Jaxpr | core.ClosedJaxpr):
         return node
-    if isinstance(node, core.Jaxpr):
-        return node.replace(eqns=[_rewrite_equation(equation, rules) for equation in node.eqns])
-    if isinstance(node, core.ClosedJaxpr):
-        return node.replace(jaxpr=_rewrite(node.jaxpr, rules))
-    return tuple(_rewrite(child, rules) for child in node)
+    if id(node) not in done:
+        if isinstance(node, core.Jaxpr):
+            new = [_rewrite_equation(equation, rules, done) for equation in node.eqns]
+            done[id(node)] = node if all(map(operator.is_, new, node.eqns)) else node.replace(eqns=new)
+        else:
+            inner = _rewrite(node.jaxpr, rules, done)
+            done[id(node)] = node if inner is node.jaxpr else node.replace(jaxpr=inner)
+    return done[id(node)]
 
 
-def _rewrite_equation(equation: Any, rules: Mapping[str, Rule]) -> Any:
+def _rewrite_equation(equation: Any, rules: Mapping[str, Rule], done: dict[int, Any]) -> Any:
     rule = rules.get(equation.primitive.name)
     if rule is None:
-        params = {name: _rewrite(value, rules) for name, value in equation.params.items()}
-        return equation.replace(params=params)
+        params = {name: _rewrite(value, rules, done) for name, value in equation.params.items()}
+        is_same = all(map(operator.is_, params.values(), equation.params.values()))
+        return equation if is_same else equation.replace(params=params)
     inputs = [jax.ShapeDtypeStruct(variable.aval.shape, variable.aval.dtype) for variable in equation.invars]
     replacement = rule(*inputs, **equation.params)
     if replacement is None:

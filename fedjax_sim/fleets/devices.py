@@ -18,7 +18,7 @@ from fedjax_sim.fleets.fleet import Fleet, trait_stream
 
 
 class Devices(struct.PyTreeNode):
-    """`bytes_up` and `bytes_down` are one client's in a turn. `dropout` is None where nobody drops out."""
+    """`bytes_up` and `bytes_down` are one client's in a turn. They and `dropout` are None if of no effect."""
 
     seconds_per_step: Any
     upload: Any
@@ -46,8 +46,8 @@ class Devices(struct.PyTreeNode):
             fleet.availability,
             labels,
             np.uint32(fleet.seed),
-            1.0 * bytes_up,
-            1.0 * bytes_down,
+            None if fleet.upload is None else 1.0 * bytes_up,
+            None if fleet.download is None else 1.0 * bytes_down,
         )
 
     def _value(self, trait: str, ids: jax.Array) -> jax.Array:

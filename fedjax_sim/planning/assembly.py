@@ -33,11 +33,12 @@ _ON_THE_WIRE = ("attack", "compression", "transport", "aggregator")
 
 
 class Books(NamedTuple):
-    """What the host keeps count of beside a compiled run."""
+    """What the host keeps count of beside a compiled run. `cohort` is how many report in the mean."""
 
     traffic: Traffic
     account: Account | None
     turns: int
+    cohort: float
     notes: tuple[str, ...] = ()
 
 
@@ -101,7 +102,7 @@ def assemble(
         average=e.average,
         metrics=tuple(e.metrics.items()),
     )
-    return plan, Books(traffic, account, e.protocol.turns or 1, tuple(remarks(e, forms)))
+    return plan, Books(traffic, account, e.protocol.turns or 1, cohort, tuple(remarks(e, forms)))
 
 
 def learner_of(experiment: Experiment, problem: Problem) -> Learner:

@@ -1,38 +1,110 @@
 """Chooses between the engine's two schedules, the dense one and the lanes. They differ only by rounding."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from fedjax_sim.core.loops import Bounds
 from fedjax_sim.engine.dense import Dense
 from fedjax_sim.stages.plan import Learner, Plan
 
+# On a CPU an idle place costs as much as a busy one, where the lanes would skip it.
+_CPU_LEAST_FILLED = 0.75
+# Elsewhere it costs little, and the lanes wait for the host at every step. So the longest client may have
+# this many times the mean client's work.
+_ACCELERATOR_MOST_PADDING = 4
+
+
+def scheduled(plans: Sequence[Plan], cohort: float, platform: str) -> list[Plan]:
+    """Plans of one structure, each on its schedule. `cohort` is how many clients report in the mean.
+
+    They get the same one, so that a sweep over heterogeneity keeps to one program.
+    """
+    if platform == "cpu":
+        lengths = {_steps_a_unit(plan) if _is_filled(plan, cohort) else None for plan in plans}
+        per_unit = lengths.pop() if len(lengths) == 1 else None
+        return [plan.replace(dense=per_unit and Dense(per_unit=per_unit)) for plan in plans]
+    if max(map(_padding, plans)) > _ACCELERATOR_MOST_PADDING:
+        return list(plans)
+    size, chunk = (
+        max(int(plan.problem.population.largest_size()) for plan in plans),
+        plans[0].problem.shape.chunk,
+    )
+    largest, ranges = chunk * _power_of_two(-(-size // chunk)), list(map(step_range, plans))
+    if all(least == most for least, most in ranges):
+        return [of_known_length(plan, largest=largest) for plan in plans]
+    longest: dict[float, int] = {}
+    for plan, (_, most) in zip(plans, ranges, strict=True):
+        longest[_units(plan)] = max(longest.get(_units(plan), 1), _power_of_two(most))
+    return [
+        of_known_length(plan, largest=largest).replace(dense=Dense(longest[_units(plan)], ragged=True))
+        for plan in plans
+    ]
+
+
+def mean_examples(plan: Plan) -> float:
+    """About how many examples a client goes through in a round."""
+    size = plan.problem.population.mean_size()
+    return _units(plan) * (size if plan.algorithm.local_steps is None else plan.batching.size or size)
+
+
+def _units(plan: Plan) -> float:
+    return float(np.mean(plan.algorithm._local_work))
+
+
+def _power_of_two(least: int) -> int:
+    """Lengths are rounded up to one, so that other partitions share the program."""
+    return 1 << (least - 1).bit_length()
+
+
+def _padding(plan: Plan) -> float:
+    """About how many times the mean client's work the longest has."""
+    population = plan.problem.population
+    batch = plan.batching.size or population.largest_size()
+    return step_range(plan)[1] * batch / max(mean_examples(plan), _units(plan) * (plan.batching.size or 0))
+
+
+def _is_filled(plan: Plan, cohort: float) -> bool:
+    """Whether nearly every place of a round has a client that does all its work."""
+    loses_work = plan.devices.dropout is not None or getattr(plan.protocol, "deadline", None) is not None
+    is_steady = not loses_work and plan.devices.availability is None and plan.problem.kinds == 1
+    return is_steady and cohort >= _CPU_LEAST_FILLED * plan.places
+
+
+def _steps_a_unit(plan: Plan) -> int | None:
+    """How many steps each client takes for a unit of local work, if all have the same work."""
+    algorithm, batch = plan.algorithm, plan.batching.size
+    if np.ndim(algorithm._local_work):
+        return None
+    if algorithm.local_steps is not None and batch is not None:
+        return 1
+    # Sizes that just happen to give equal steps would give another schedule for another partition.
+    sizes = plan.problem.population.possible_sizes()
+    least, most = step_range(plan)
+    return most // int(algorithm._local_work) if sizes[-1] - sizes[0] <= 1 and least == most else None
+
 
 def step_range(learner: Learner) -> tuple[int, int]:
     """The fewest and the most local steps that a client with data is asked for."""
     work = learner.algorithm._local_work
-    least, most = (int(work.min()), int(work.max())) if isinstance(work, np.ndarray) else (work, work)
+    least, most = int(np.min(work)), int(np.max(work))
     if learner.algorithm.local_steps is not None or (batch := learner.batching.size) is None:
         return least, most
     sizes = learner.problem.population.possible_sizes()
     return least * -(-int(sizes[sizes > 0][0]) // batch), most * -(-int(sizes[-1]) // batch)
 
 
-def of_known_length(
-    plan: Plan, steps: int | None = None, largest: int | None = None, reversible: bool = False
-) -> Plan:
-    """The plan on the dense schedule.
+def of_known_length(plan: Plan, largest: int | None = None, reversible: bool = False) -> Plan:
+    """The plan on the dense schedule, compiled for its most local steps.
 
     Args:
-        steps: the most local steps that it is compiled for; by default its own most.
         largest: the most examples in a full batch that it is compiled for, if more than any client has.
         reversible: whether every loop that a gradient passes is to have a known length.
     """
     least, most = step_range(plan)
-    steps = steps or most
-    tuning = None if plan.tuning is None else Dense(known=int(plan.tuning._local_work))
-    ragged = least < steps or plan.protocol.cuts_work_short
-    bounds = _bounds(plan, largest, reversible)
-    return plan.replace(dense=Dense(known=steps, ragged=ragged), dense_tuning=tuning, bounds=bounds)
+    dense = Dense(most, ragged=least < most or plan.protocol.cuts_work_short)
+    tuning = None if plan.tuning is None else Dense(int(plan.tuning._local_work))
+    return plan.replace(dense=dense, dense_tuning=tuning, bounds=_bounds(plan, largest, reversible))
 
 
 def _bounds(plan: Plan, largest: int | None, reversible: bool) -> Bounds:

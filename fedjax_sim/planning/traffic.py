@@ -54,20 +54,24 @@ class Traffic:
         up, down = self.transport.client_bytes(places, self.numbers)
         return up, self.down + down
 
-    def increments(self, counts: Counts, hidden: Hidden | None) -> dict[str, np.ndarray]:
-        """The byte totals' growth in each of some rounds, from their 64-bit counts."""
+    def of_hidden_sums(self, hidden: Hidden) -> np.ndarray:
+        """The bytes up and down, on a last axis, of the sums along the last axis of `hidden.sent`."""
+        called, sent, measured = (np.asarray(leaf, np.int64) for leaf in hidden)
+        own = np.stack(self.transport.traffic(self.numbers, called.ravel(), sent.ravel()), axis=-1)
+        return (own.reshape(*called.shape, 2) + (measured[..., 0] << 32) + measured[..., 1]).sum(-2)
+
+    def increments(
+        self, counts: Counts, hidden: np.ndarray | None, rounds: np.ndarray
+    ) -> dict[str, np.ndarray]:
+        """The byte totals' growth over so many rounds, from their counts and `of_hidden_sums`."""
         up, down = counts.uploads * self.up, counts.called * self.down
         if hidden is not None:
-            called, sent, measured = (np.asarray(leaf, np.int64) for leaf in hidden)
-            own = np.stack(self.transport.traffic(self.numbers, called.ravel(), sent.ravel()), axis=-1)
-            both = (own.reshape(*called.shape, 2) + (measured[..., 0] << 32) + measured[..., 1]).sum(1)
-            up, down = both[:, 0], down + both[:, 1]
+            up, down = hidden[..., 0], down + hidden[..., 1]
         if not self.edges:
             return {"bytes_up": up, "bytes_down": down}
-        to_edges = np.full_like(down, self.edges * self.down)
         return {
             "bytes_up": up,
             "bytes_down": down,
             "edge_bytes_up": counts.edges * self.whole,
-            "edge_bytes_down": to_edges,
+            "edge_bytes_down": rounds * (self.edges * self.down),
         }

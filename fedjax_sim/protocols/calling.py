@@ -87,4 +87,5 @@ def call(plan: Plan, cohort: Cohort, coins: Stream, deadline: Any = None, partia
 
 def duration(plan: Plan, made: Call, clock: Clock | None) -> jax.Array:
     """Until the last client is done. With nobody to call, until others may be there."""
-    return jnp.where(made.called.any(), made.ends.max(), plan.devices.wait(clock))
+    last = made.ends.max()
+    return last if clock is None else jnp.where(made.called.any(), last, plan.devices.wait(clock))

@@ -32,8 +32,12 @@ def idle_client(plan: Plan, queue: Queue) -> tuple[jax.Array, jax.Array, jax.Arr
         return last[0] + width, clients[_first(able)], able.any()
 
     def search() -> tuple[jax.Array, jax.Array, jax.Array]:
+        # Under `vmap` every branch runs, so this one searches nothing unless it is wanted.
         ranks, count = sampling.first_passing(
-            stream.fold(_GUESSES), idle, 1, lambda ranks: _can_work(plan, queue, client_at(ranks))
+            stream.fold(_GUESSES),
+            jnp.where(found | queue.scarce, 0, idle),
+            1,
+            lambda ranks: _can_work(plan, queue, client_at(ranks)),
         )
         return client_at(ranks)[0], place, count > 0
 

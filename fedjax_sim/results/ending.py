@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from fedjax_sim.algorithms.base import Names, Server
+from fedjax_sim.algorithms.base import Algorithm, Names, Server
 from fedjax_sim.algorithms.personal import require_named, tuning_like
 from fedjax_sim.core import trees
 from fedjax_sim.core.dataset import Dataset
@@ -27,10 +27,9 @@ from fedjax_sim.tasks.supervised.problem import SupervisedProblem
 from fedjax_sim.tasks.supervised.schema import Schema
 
 
-def as_plain(experiment: Experiment, server: Server, clients: ClientState) -> dict[str, Any]:
-    """The arguments of `Result` that hold a run's last state."""
-    algorithm, task, kept = experiment.algorithm, experiment.task, {}
-    model = algorithm._global_model(server)
+def as_plain(algorithm: Algorithm, server: Server, clients: ClientState) -> dict[str, Any]:
+    """The arguments of `Result` that hold a run's last state, or a stack of several runs'."""
+    model, kept = algorithm._global_model(server), {}
     if model is not None and model is not server.params:
         kept["params"] = server.params
     state = {
@@ -39,15 +38,17 @@ def as_plain(experiment: Experiment, server: Server, clients: ClientState) -> di
         "residuals": clients.residual,
         "statistics": clients.statistics,
     }
-    details = (
-        {"schema": task.schema()._asdict(), "personal": np.asarray(algorithm._is_personal)}
-        if isinstance(task, Supervised)
-        else {}
-    )
     params = server.params if model is None else model
+    return trees.plain({"params": params, "statistics": server.statistics, "state": state})
+
+
+def details_of(experiment: Experiment) -> dict[str, Any]:
+    """`Result`'s `details`: what it takes to apply the final model to new rows."""
+    if not isinstance(experiment.task, Supervised):
+        return {}
     return {
-        "details": details,
-        **trees.plain({"params": params, "statistics": server.statistics, "state": state}),
+        "schema": experiment.task.schema()._asdict(),
+        "personal": np.asarray(experiment.algorithm._is_personal),
     }
 
 

@@ -2,14 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fedjax_sim.core import paths
 from fedjax_sim.core.errors import InputError, brief
-from fedjax_sim.core.part import show
+from fedjax_sim.core.part import changed, hashable, show
 from fedjax_sim.experiment import Experiment
 
 MAX_RUNS = 100_000
@@ -47,16 +47,17 @@ def expand(
     if seeds != 1 and any("seed" in change for change in changes):
         raise InputError("The sweep has both the path 'seed' and seeds; keep one of the two.")
 
-    cells: dict[tuple[str | None, Experiment], Cell] = {}
+    slots = {path.partition(".")[0] for path in columns if isinstance(path, str)}
+    cells: dict[Hashable, Cell] = {}
+    made: dict[Hashable, Any] = {}
     for (name, base), change in itertools.product(named.items(), changes):
-        experiment = _changed(base, change)
-        found = paths.all_paths(experiment)
-        settings = ({} if name is None else {"experiment": name}) | {
-            path: found.get(path) for path in columns
-        }
+        experiment = _changed(base, change, made)
+        settings = {} if name is None else {"experiment": name}
+        settings |= {path: paths.at_path(experiment, path) for path in columns}
+        identity = name, *(hashable(getattr(experiment, slot)) for slot in slots)
         for seed in range(experiment.seed, experiment.seed + seeds) if isinstance(seeds, int) else seeds:
-            seeded = experiment.replace(seed=seed)
-            cells.setdefault((name, seeded), Cell(seeded, settings))
+            seeded = experiment if seed is experiment.seed else changed(experiment, {"seed": seed})
+            cells.setdefault((identity, seeded.seed), Cell(seeded, settings))
     return list(cells.values())
 
 
@@ -121,9 +122,9 @@ def _checked_seeds(seeds: Any) -> int | list[int]:
     return listed
 
 
-def _changed(base: Experiment, change: dict[str, Any]) -> Experiment:
+def _changed(base: Experiment, change: dict[str, Any], made: dict[Hashable, Any]) -> Experiment:
     try:
-        return base.replace(change)
+        return paths.with_paths(base, change, made)
     except InputError as error:
         if len(change) < 2:
             raise

@@ -22,7 +22,7 @@ from fedjax_sim.results.sweep import Sweep
 from fedjax_sim.runner import keeper as keeping
 from fedjax_sim.runner import resuming
 from fedjax_sim.runner.callbacks import Callback, Listener
-from fedjax_sim.runner.driver import Watch, run_wave
+from fedjax_sim.runner.driver import Driver, Watch
 from fedjax_sim.runner.interruption import deferred_interrupt
 from fedjax_sim.runner.keeper import Keeper
 from fedjax_sim.runner.pace import Pace
@@ -120,21 +120,20 @@ def _run(
     agreed, found = resuming.from_first_host(own, found)
     earlier = resuming.Earlier(agreed["entries"], found)
     with hosts.in_step():
-        waves = plan_waves(experiments, options.wishes, earlier.entries)
+        waves = plan_waves(experiments, options.wishes, earlier.entries, resuming.progress(earlier))
         results, starts = resuming.saved_results(earlier, experiments), resuming.starts(earlier, waves)
     found.clear()
     if keeper is not None:
         keeper.note_plans(waves)
     total = sum(experiment.rounds for experiment in experiments)
     left = sum(member.experiment.rounds for wave in waves for member in wave.members)
-    done = total - left + sum(start.history.round for start in starts.values())
+    done = total - left + sum(int(start.history.rounds_done.sum()) for start in starts if start)
     shown = options.progress if hosts.is_first() and waves else False
     with deferred_interrupt() as interrupt, progress_bar(total, done, shown) as bar:
         pace = Pace(agreed["every"]) if agreed["keeps"] else None
-        watch = Watch(interrupt, bar.update, pace, keeper, listener, agreed["listens"])
+        driver = Driver(Watch(interrupt, bar.update, pace, keeper, listener, agreed["listens"]))
         for wave in waves:
-            own_starts = {m.number: starts.pop(m.number) for m in wave.members if m.number in starts}
-            results |= run_wave(wave, own_starts, watch)
+            results |= driver.run(wave, starts.pop(0))
             if hosts.gather(interrupt.is_set()).any():
                 break
         if keeper is not None:

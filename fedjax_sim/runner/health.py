@@ -49,13 +49,23 @@ class Health(NamedTuple):
         """`diverged_round`, also inside a compiled program, with `NEVER` for None."""
         xp = numpy_for(self, losses)
         failing = finished & (self.failures >= min(FINAL_FAILURES, num_clients))
-        sound = xp.isfinite(losses) & (losses <= MAX_LOSS_GROWTH * xp.fmax(1.0, abs(losses[0])))
+        sound = _is_tame(losses, losses[0])
         found = (
             xp.where(self.diverged_round > 0, self.diverged_round, NEVER),
             xp.where(failing, self.failing_since, NEVER),
             xp.where(xp.cumsum(sound[::-1])[::-1] == 0, rounds, NEVER).min(),
         )
         return xp.stack(found).min()
+
+
+def is_sound(health: Health, first_losses: np.ndarray, last_losses: np.ndarray) -> np.ndarray:
+    """For which of many runs `diverged_round` is sure to be None."""
+    return (health.diverged_round == 0) & (health.failures == 0) & _is_tame(last_losses, first_losses)
+
+
+def _is_tame(losses: Any, first: Any) -> Any:
+    xp = numpy_for(losses)
+    return xp.isfinite(losses) & (losses <= MAX_LOSS_GROWTH * xp.fmax(1.0, abs(first)))
 
 
 def diverged_round(

@@ -1,67 +1,77 @@
-"""One run as the host sees it: which block comes next, and the metrics so far."""
+"""A wave's runs as the host sees them: which block comes next, and the metrics so far.
 
+They go through their rounds together, so each array here has a row for each run.
+"""
+
+import collections
 import functools
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any
 
-import jax
 import numpy as np
 
 from fedjax_sim.core.totals import TOTALS
-from fedjax_sim.experiment import Experiment
-from fedjax_sim.planning.assembly import Books
 from fedjax_sim.runner import health
-from fedjax_sim.runner.program import MAX_BLOCK, Block, Log
-from fedjax_sim.stages.tally import Counts, Tally
+from fedjax_sim.runner.health import Health
+from fedjax_sim.runner.members import Member, Template
+from fedjax_sim.runner.program import Block, Log
+from fedjax_sim.stages.tally import Counts, Hidden, Tally
 
 _FIRST_COLUMNS = ("train_loss", "test_loss")
 _NEXT_COLUMNS = ("gap", "distance", "grad_norm_sq", "drift")
 
 
-def idle_block() -> Block:
-    """A block with nothing to do."""
-    return Block(np.zeros(MAX_BLOCK, np.int32), np.int32(0), np.int32(0))
+def progress_of(saved: Mapping[str, Any]) -> Hashable:
+    """A value that is equal for saved runs that one history can go on from."""
+    return int(saved["round"]), saved["evaluated"].tobytes(), tuple(saved["columns"]), tuple(saved["totals"])
 
 
 class History:
-    """Keeps totals in 64 bits, and a row only for each evaluation."""
+    """Keeps totals in 64 bits, and a column only for each evaluation.
 
-    def __init__(self, experiment: Experiment, num_clients: int, books: Books) -> None:
-        self.experiment = experiment
-        self.num_clients = num_clients
-        self.round = 0
-        self.stopped = False
-        self.notes: list[str] = []
-        self._books = books
-        self._planned = self._due = experiment.evaluation_rounds()
-        self.evaluated = 0
-        self._health = health.Health(*np.zeros(3, int))
+    Attributes:
+        round, evaluated: the rounds and the evaluations that the wave has gone through.
+        rounds_done, evaluations: those of each run, which are fewer once it has diverged or was `stopped`.
+        notes: sentences to add to each run's own.
+    """
+
+    def __init__(self, members: Sequence[Member]) -> None:
+        self._members, count = members, len(members)
+        self.rounds = members[0].experiment.rounds
+        self.round = self.evaluated = 0
+        self.rounds_done, self.evaluations = np.zeros((2, count), np.int64)
+        self.stopped = np.zeros(count, bool)
+        self.notes: list[list[str]] = [[] for _ in members]
+        self._planned = self._due = members[0].experiment.evaluation_rounds()
+        self._health = Health(*np.zeros((3, count), np.int64))
         self._totals: dict[str, np.ndarray] = {}
-        self._columns: dict[str, list[np.ndarray]] = {}
+        self._pieces: dict[str, list[np.ndarray]] = {}
+        self._runs_of: dict[Template, list[int]] = collections.defaultdict(list)
+        for run, member in enumerate(members):
+            self._runs_of[member.template].append(run)
+        self._epsilons = functools.cache(lambda account, rounds: account.epsilons(np.array(rounds)))
+
+    @property
+    def going(self) -> np.ndarray:
+        """Which runs have more to do."""
+        return (self.evaluated < len(self._due)) & ~self.stopped & (self._health.diverged_round == 0)
 
     @property
     def ended(self) -> bool:
-        return self.evaluated == len(self._due) or bool(self._health.diverged_round)
+        return not self.going.any()
 
-    @property
-    def is_complete(self) -> bool:
-        """Whether it has nothing left to do, and was not just cut short."""
-        return self.ended and (self.round == self.experiment.rounds or bool(self._health.diverged_round))
-
-    def next_block(self, max_rounds: int, every: int | None = None, one_evaluation: bool = False) -> Block:
-        """At most `max_rounds` more rounds, with the evaluations that fall in them.
+    def next_block(
+        self, max_rounds: int, rows: int, every: int | None = None, one_evaluation: bool = False
+    ) -> Block:
+        """At most `max_rounds` more rounds, with the evaluations that fall in them, for a log of `rows`.
 
         It passes no multiple of `every`, and with `one_evaluation` it ends at the next evaluation.
         """
-        block = idle_block()
-        if self.ended:
-            return block
-        length = min(max_rounds, MAX_BLOCK - 1, every - self.round % every if every else MAX_BLOCK)
+        length = min(max_rounds, rows - 1, every - self.round % every if every else rows)
         last = min(self.round + length, int(self._due[self.evaluated if one_evaluation else -1]))
         due = self._due[self.evaluated : np.searchsorted(self._due, last, side="right")]
-        stops = np.union1d(due, [last])
-        block.stops[: len(stops)] = stops
-        return Block(block.stops, np.int32(len(stops)), np.int32(len(due)))
+        stops = (np.union1d(due, [last]) - self.round).astype(np.int32)
+        return Block(np.pad(stops, (0, rows - len(stops))), np.int32(len(stops)), np.int32(len(due)))
 
     def cut_short(self) -> None:
         """Makes the current round the last, so that at most its evaluation is left."""
@@ -69,116 +79,183 @@ class History:
             self._due = np.union1d(self._due[: self.evaluated], [self.round])
 
     def record(self, log: Log) -> None:
-        """Takes in a block's log."""
-        increments = self._increments(jax.tree.map(lambda rows: rows[: log.round - self.round], log.tallies))
-        count = int(log.num_evaluations)
-        rows = self._due[self.evaluated : self.evaluated + count] - self.round
-        new = {name: np.array(values[:count], np.float64) for name, values in log.metrics.items()}
-        for name, increment in increments.items():
-            running = np.cumsum(np.concatenate([self._totals.get(name, [0]), increment]))
-            self._totals[name], new[name] = running[-1:], running[rows]
+        """Takes in a block's log, which has no spare rows."""
+        going, count = self.going, int(log.evaluations)
+        trained = np.where(going, log.trained, 0)
+        stops = self._due[self.evaluated : self.evaluated + count] - self.round
+        new = dict(
+            zip(log.metrics.names, np.moveaxis(log.metrics.values, -1, 0).astype(np.float64), strict=True)
+        )
+        running = self._running(log.tallies, np.minimum(np.append(stops, log.rounds), trained[:, None]))
+        for name, totals in running.items():
+            self._totals[name], new[name] = totals[:, -1], totals[:, :-1]
+        self._health = Health(*np.where(going, log.health, self._health))
+        # A run is not evaluated in the round in which it diverges.
+        reached = np.searchsorted(stops, trained + (self._health.diverged_round == 0)) * going
         if count:
             # A task may keep a running total in its state, and report it as a metric.
-            for name in sorted(new.keys() & set(TOTALS) - increments.keys()):
-                new[name] = new[name].astype(np.int64)
-                self._totals[name] = new[name][-1:]
+            for name in sorted(new.keys() & set(TOTALS) - running.keys()):
+                new[name] = np.where(np.arange(count) < reached[:, None], new[name], 0).astype(np.int64)
+                self._totals[name] = np.maximum(new[name].max(1), self._totals.get(name, 0))
             # The version that began a resumed run may have measured other things.
-            self._columns = {
-                name: self._columns.get(name) or [np.full(self.evaluated, np.nan)] * bool(self.evaluated)
-                for name in new
-            }
-            for name, values in new.items():
-                self._columns[name].append(values)
-        self.round, self.evaluated, self._health = int(log.round), self.evaluated + count, log.health
+            unknown = [np.full((len(going), self.evaluated), np.nan)] if self.evaluated else []
+            self._pieces = {name: [*self._pieces.get(name, unknown), values] for name, values in new.items()}
+        self.round, self.evaluated = self.round + int(log.rounds), self.evaluated + count
+        self.rounds_done, self.evaluations = self.rounds_done + trained, self.evaluations + reached
 
-    def last_row(self) -> dict[str, Any] | None:
-        """The metrics of the current round, if it was one of the planned evaluations."""
+    def _running(self, tallies: Tally, rounds: np.ndarray) -> dict[str, np.ndarray]:
+        """Each run's totals after so many of a block's rounds."""
+        sums, turns = _sums_after(rounds, tallies.counts), np.ones((len(rounds), 1))
+        sent: dict[str, np.ndarray] = collections.defaultdict(lambda: np.zeros_like(rounds))
+        for template, runs in self._runs_of.items():
+            traffic, turns[runs], hidden = template.books.traffic, template.books.turns, None
+            if tallies.hidden is not None:
+                own = Hidden(*(rows[runs] for rows in tallies.hidden))
+                hidden = _sums_after(rounds[runs], traffic.of_hidden_sums(own))
+            for name, values in traffic.increments(Counts.of(sums[runs]), hidden, rounds[runs]).items():
+                sent[name][runs] = values
+
+        def whole(**growth: np.ndarray) -> dict[str, np.ndarray]:
+            return {
+                name: np.reshape(self._totals.get(name, 0), (-1, 1)) + values
+                for name, values in growth.items()
+            }
+
+        def real(name: str, increments: Any) -> dict[str, np.ndarray]:
+            return {name: _sums_after(rounds, increments, self._totals.get(name, 0))}
+
+        each, total = Counts.of(tallies.counts), Counts.of(sums)
+        return {
+            **real("steps", each.gradients / (np.maximum(each.workers, 1) / turns)),
+            **whole(gradients=total.gradients, **sent),
+            **real("time", tallies.seconds),
+            **whole(rejected=total.rejected, dropped=total.dropped, skipped=total.skipped),
+            **({} if tallies.hidden is None else whole(clipped_values=total.out_of_range)),
+        }
+
+    def last_row(self, run: int) -> dict[str, Any] | None:
+        """A run's metrics of the current round, if it was one of the planned evaluations."""
         place = self.evaluated - 1
         if place < 0 or not self._due[place] == self._planned[place] == self.round:
             return None
-        row = {"round": self.round} | {name: self._columns[name][-1][-1].item() for name in self._names()}
-        return row if self._books.account is None else row | {"epsilon": self._epsilons[place].item()}
-
-    @functools.cached_property
-    def _epsilons(self) -> np.ndarray:
-        assert self._books.account is not None
-        return self._books.account.epsilons(self._planned)
-
-    def saved(self) -> dict[str, Any]:
-        """What `restore` needs. It lacks an evaluation that was made only because the run was cut short."""
-        rounds = self._due[: self.evaluated]
-        planned = np.isin(rounds, self._planned)
-        return {
-            "round": np.int64(self.round),
-            "evaluated": rounds[planned],
-            "columns": {name: np.concatenate(pieces)[planned] for name, pieces in self._columns.items()},
-            "totals": dict(self._totals),
-            "notes": np.array(self.notes, str),
+        row = {"round": self.round} | {
+            name: self._pieces[name][-1][run, -1].item() for name in self._names(run)
         }
+        account = self._members[run].template.books.account
+        return (
+            row
+            if account is None
+            else row | {"epsilon": self._epsilons(account, tuple(self._planned))[place].item()}
+        )
 
-    def restore(self, saved: Mapping[str, Any], state_of_health: health.Health) -> None:
-        """Goes on from what was `saved`, perhaps by an experiment with other rounds.
+    def restore(self, saved: Sequence[Mapping[str, Any]], healths: Sequence[Health]) -> None:
+        """Goes on from what was `saved`, perhaps by experiments with other rounds.
 
-        If the saved evaluations include all that this experiment would have made, only those are kept, and
-        the metrics are those of an unbroken run. Otherwise all are kept.
+        If the saved evaluations include all that these would have made, only those are kept, and the metrics
+        are those of unbroken runs. Otherwise all are kept.
         """
-        self.round, self._health = int(saved["round"]), state_of_health
-        wanted, rounds = self._planned, saved["evaluated"]
+        self.round, self._health = int(saved[0]["round"]), Health(*np.array(healths, np.int64).T)
+        wanted, rounds = self._planned, saved[0]["evaluated"]
         suffice = np.isin(wanted[wanted < self.round], rounds).all()
         kept = np.isin(rounds, wanted) | ~suffice
         self._planned = self._due = np.union1d(rounds[kept], wanted[wanted >= self.round])
-        self.evaluated = int(kept.sum())
-        self._columns = {name: [values[kept]] for name, values in saved["columns"].items()}
-        self._totals, self.notes = dict(saved["totals"]), saved["notes"].tolist()
-
-    def _names(self) -> list[str]:
-        """The columns in the order of a result's."""
-        order = [*_FIRST_COLUMNS, *self.experiment.task.test_metrics, *_NEXT_COLUMNS]
-        first = [name for name in order if name in self._columns]
-        others = [name for name in self._columns if name not in first and name not in TOTALS]
-        return first + others + [name for name in self._totals if name in self._columns]
-
-    def _increments(self, tallies: Tally) -> dict[str, np.ndarray]:
-        counts = Counts(*np.asarray(tallies.counts, np.int64).T)
-        turns = np.maximum(counts.workers, 1) / self._books.turns
-        return {
-            "steps": counts.gradients / turns,
-            "gradients": counts.gradients,
-            **self._books.traffic.increments(counts, tallies.hidden),
-            "time": np.asarray(tallies.seconds, np.float64),
-            "rejected": counts.rejected,
-            "dropped": counts.dropped,
-            "skipped": counts.skipped,
-            **({} if tallies.hidden is None else {"clipped_values": counts.out_of_range}),
+        self.rounds_done[:] = self.round
+        self.evaluations[:] = self.evaluated = int(kept.sum())
+        self._pieces = {
+            name: [np.array([one["columns"][name][kept] for one in saved])] for name in saved[0]["columns"]
         }
+        self._totals = {
+            name: np.concatenate([one["totals"][name] for one in saved]) for name in saved[0]["totals"]
+        }
+        self.notes = [one["notes"].tolist() for one in saved]
 
-    def outcome(self) -> dict[str, Any]:
-        """The metrics, status, notes and privacy. A run that has not ended counts as interrupted."""
-        columns = {name: np.concatenate(self._columns[name]) for name in self._names()}
-        due = self._due if self.ended else self._due[: self.evaluated]
-        finished = self.ended and self.round == self.experiment.rounds
-        diverged = health.diverged_round(self._health, self.num_clients, finished, due, columns["train_loss"])
-        metrics = {"round": due}
-        for name, values in columns.items():
-            filler = self._totals.get(name, np.array([np.nan]))
-            metrics[name] = np.concatenate([values, filler.repeat(len(due) - self.evaluated)])
-            if diverged is not None and name not in self._totals:
-                metrics[name][due >= diverged] = np.nan
-        status = "finished" if finished else "stopped" if self.stopped else "interrupted"
-        notes = (*self.experiment.task.notes(), *self._books.notes, *self.notes)
-        privacy, account = None, self._books.account
-        if account is not None:
-            epsilons = account.epsilons(np.minimum(np.append(due, self.round), self.round))
-            metrics["epsilon"] = epsilons[:-1]
-            notes, privacy = (
-                notes + account.notes(self.experiment.task.fitted()),
-                account.record(epsilons[-1]),
+    def saved(self) -> list[dict[str, Any]]:
+        """What `restore` needs of each run. It lacks an evaluation made only because they were cut short."""
+        planned = np.isin(self._due[: self.evaluated], self._planned)
+        rounds, columns = self._due[: self.evaluated][planned], self._columns()
+        columns = {name: values[:, planned] for name, values in columns.items()}
+        return [
+            {
+                "round": self.rounds_done[run],
+                "evaluated": rounds[:count],
+                "columns": {name: values[run, :count] for name, values in columns.items()},
+                "totals": {name: values[run : run + 1] for name, values in self._totals.items()},
+                "notes": np.array(self.notes[run], str),
+            }
+            for run, count in enumerate(np.minimum(self.evaluations, len(rounds)).tolist())
+        ]
+
+    def complete(self) -> np.ndarray:
+        """Which runs have nothing left to do, and were not just cut short."""
+        return ~self.going & (self.rounds_done == self.rounds) | (self._health.diverged_round != 0)
+
+    def outcomes(self) -> list[dict[str, Any]]:
+        """Each run's metrics, status, notes and privacy. One that has not ended counts as interrupted."""
+        columns, finished = self._columns(), ~self.going & (self.rounds_done == self.rounds)
+        columns["round"] = np.tile(self._due[: self.evaluated], (len(finished), 1))
+        losses = columns["train_loss"]
+        is_sound = health.is_sound(
+            self._health, losses[:, 0], losses[np.arange(len(losses)), self.evaluations - 1]
+        )
+        names, outcomes = (
+            functools.cache(lambda template: ["round", *self._names(self._runs_of[template][0])]),
+            [],
+        )
+        for run, (member, count) in enumerate(zip(self._members, self.evaluations.tolist(), strict=True)):
+            metrics = {name: columns[name][run, :count] for name in names(member.template)}
+            diverged = None if is_sound[run] else self._mark_divergence(run, metrics, bool(finished[run]))
+            status = "finished" if finished[run] else "stopped" if self.stopped[run] else "interrupted"
+            books, done, privacy = member.template.books, int(self.rounds_done[run]), None
+            notes = (*member.about.notes, *books.notes, *self.notes[run])
+            if books.account is not None:
+                epsilons = self._epsilons(books.account, (*np.minimum(metrics["round"], done).tolist(), done))
+                metrics["epsilon"], privacy = epsilons[:-1].copy(), books.account.record(epsilons[-1])
+                notes += books.account.notes(member.about.fitted)
+            outcomes.append(
+                {
+                    "metrics": metrics,
+                    "status": status if diverged is None else "diverged",
+                    "diverged_round": diverged,
+                    "rounds_done": done,
+                    "notes": notes,
+                    "privacy": privacy,
+                }
             )
-        return {
-            "metrics": metrics,
-            "status": status if diverged is None else "diverged",
-            "diverged_round": diverged,
-            "rounds_done": self.round,
-            "notes": notes,
-            "privacy": privacy,
-        }
+        return outcomes
+
+    def _mark_divergence(self, run: int, metrics: dict[str, np.ndarray], finished: bool) -> int | None:
+        """The round in which a run diverged, if it did. From there, all but its totals are NaN."""
+        own, num_clients = (
+            Health(*(values[run] for values in self._health)),
+            self._members[run].template.plan.num_clients,
+        )
+        due = self._planned if own.diverged_round else metrics["round"]
+        diverged = health.diverged_round(own, num_clients, finished, due, metrics["train_loss"])
+        if diverged is not None:
+            sound = min(np.searchsorted(due, diverged), len(metrics["round"]))
+            for name, values in metrics.items():
+                kept, filler = (
+                    (len(values), self._totals[name][run]) if name in self._totals else (sound, np.nan)
+                )
+                metrics[name] = np.full(len(due), filler)
+                metrics[name][:kept] = values[:kept]
+            metrics["round"] = due.copy()
+        return diverged
+
+    def _columns(self) -> dict[str, np.ndarray]:
+        return {name: np.concatenate(pieces, 1) for name, pieces in self._pieces.items()}
+
+    def _names(self, run: int) -> list[str]:
+        """The columns in the order of a result's."""
+        order = [*_FIRST_COLUMNS, *self._members[run].experiment.task.test_metrics, *_NEXT_COLUMNS]
+        first = [name for name in order if name in self._pieces]
+        others = [name for name in self._pieces if name not in first and name not in TOTALS]
+        return first + others + [name for name in self._totals if name in self._pieces]
+
+
+def _sums_after(rounds: np.ndarray, increments: Any, start: Any = 0) -> np.ndarray:
+    """Each run's running sum after so many rounds. It begins with `start`, so blocks' ends change no bit."""
+    runs, length, *shape = increments.shape
+    sums = np.empty((runs, 1 + length, *shape), np.float64 if increments.dtype.kind == "f" else np.int64)
+    sums[:, 0], sums[:, 1:] = start, increments
+    return np.cumsum(sums, 1, out=sums)[np.arange(runs)[:, None], rounds]

@@ -80,9 +80,10 @@ class Keeper:
     def note_plans(self, waves: Sequence[Wave]) -> None:
         """Records each run's layout and noise, so that those that have not begun keep them too."""
         for wave in waves:
+            layout = layouts.described(wave.layout)
             for member in wave.members:
-                entry, account = self.ledger["runs"][member.number], member.books.account
-                entry["layout"] = layouts.described(wave.layout)
+                entry, account = self.ledger["runs"][member.number], member.template.books.account
+                entry["layout"] = layout
                 if account is not None and account.calibration is not None:
                     entry["calibration"] = account.calibration._asdict()
 

@@ -14,9 +14,21 @@ import numpy as np
 from fedjax_sim.core.version import VERSION
 from fedjax_sim.engine import memory
 from fedjax_sim.engine.layout import Layout, Wishes
+from fedjax_sim.stages.plan import Plan
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "numpy")
-_AFFECT_ROUNDING = ("fedjax_sim", *_LIBRARIES, "device", "devices", "processes", "width", "lanes", "sharded")
+_AFFECT_ROUNDING = (
+    "fedjax_sim",
+    *_LIBRARIES,
+    "device",
+    "devices",
+    "processes",
+    "width",
+    "lanes",
+    "sharded",
+    "rows",
+    "columns",
+)
 
 
 def is_x64() -> bool:
@@ -24,9 +36,16 @@ def is_x64() -> bool:
     return bool(jax.dtypes.canonicalize_dtype(float) == np.float64)
 
 
-def environment(layout: Layout) -> dict[str, Any]:
+def environment(layout: Layout, plan: Plan) -> dict[str, Any]:
     """The versions, device and precision, as a result records them."""
-    return {**_software(), "processes": jax.process_count(), **_shape(layout), "x64": is_x64()}
+    schedule = "lanes" if plan.dense is None or layout.sharded else "dense"
+    return {
+        **_software(),
+        "processes": jax.process_count(),
+        **_shape(layout),
+        "schedule": schedule,
+        "x64": is_x64(),
+    }
 
 
 @functools.cache
@@ -48,6 +67,8 @@ def _shape(layout: Layout) -> dict[str, Any]:
         "width": layout.width,
         "lanes": layout.lanes,
         "sharded": layout.sharded,
+        "rows": layout.rows,
+        "columns": layout.columns,
     }
 
 
@@ -62,7 +83,8 @@ def recalled(saved: Mapping[str, Any], chosen: Layout, load: memory.Load, wishes
     devices = tuple(wishes.devices[:count])
     if len(devices) < count or devices[0].device_kind != saved["device"]:
         return chosen
-    layout = Layout(devices, saved["width"], saved["lanes"], saved["sharded"], saved["light"])
+    batch = saved.get("rows", 1), saved.get("columns", 1)
+    layout = Layout(devices, saved["width"], saved["lanes"], saved["sharded"], saved["light"], *batch)
     as_wished = (
         (not wishes.use_all or count in (len(wishes.devices), len(chosen.devices)))
         and (not wishes.lanes or layout.lanes == min(wishes.lanes, -(-load.places // layout.team.size)))

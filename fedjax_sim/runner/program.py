@@ -1,4 +1,4 @@
-"""The two compiled programs: one makes a run's first state, and one takes it through a block of rounds."""
+"""The compiled programs: one makes a batch's first state, and one takes it through a block of rounds."""
 
 import functools
 from collections.abc import Callable
@@ -6,18 +6,19 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from flax import struct
 
 from fedjax_sim.core import trees
-from fedjax_sim.engine import cpu_kernels
+from fedjax_sim.core.problem import static
+from fedjax_sim.engine import cpu_cells, cpu_kernels
 from fedjax_sim.engine.layout import Layout
-from fedjax_sim.engine.placement import on_each_device
+from fedjax_sim.engine.placement import on_each_device, place
 from fedjax_sim.runner.health import Health
 from fedjax_sim.stages import measuring
 from fedjax_sim.stages.exchange import initial_state
 from fedjax_sim.stages.plan import Plan, State
 from fedjax_sim.stages.tally import Counts, Tally
-
-MAX_BLOCK = 1024
 
 
 class Carry(NamedTuple):
@@ -25,23 +26,63 @@ class Carry(NamedTuple):
     health: Health
 
 
+class Mapped(NamedTuple):
+    """For each of a plan's arrays, whether it differs between a batch's rows, and between its columns."""
+
+    rows: tuple[bool, ...]
+    columns: tuple[bool, ...]
+
+
 class Block(NamedTuple):
-    """Up to `MAX_BLOCK` rounds: train until each of the first `num_stops` stops, and evaluate at the first
-    `num_evaluations` of them."""
+    """Train up to each of the first `num_stops` stops, and evaluate at the first `num_evaluations` of them.
+
+    The stops count rounds from the block's start.
+    """
 
     stops: Any
     num_stops: Any
     num_evaluations: Any
 
 
-class Log(NamedTuple):
-    """A row of `tallies` for each of the block's rounds, and of `metrics` for each of its evaluations."""
+class Evaluations(struct.PyTreeNode):
+    """A row for each evaluation, and a column for each name."""
 
-    round: jax.Array
-    health: Health
-    tallies: Tally
-    metrics: dict[str, jax.Array]
-    num_evaluations: jax.Array
+    values: Any
+    names: tuple[str, ...] = static()
+
+
+class Log(NamedTuple):
+    """What happened in a block.
+
+    Attributes:
+        rounds, evaluations: how many the batch went through.
+        trained: how many of those rounds a run took, up to one in which it diverged.
+        tallies: a row for each round.
+    """
+
+    rounds: Any
+    evaluations: Any
+    trained: Any
+    health: Any
+    tallies: Any
+    metrics: Any
+
+
+LOG_AXES = Log(None, None, 0, 0, 0, 0)
+
+
+def carry_axes(of_columns: bool) -> Carry:
+    """`vmap`'s axes for a batch's rows or columns. All runs share their round, and a row's its schedule."""
+    axes: dict[str, Any] = dict.fromkeys(State._fields, 0) | {
+        "round": None,
+        "schedule": None if of_columns else 0,
+    }
+    return Carry(State(**axes), axes["server"])
+
+
+def block_rows(layout: Layout) -> int:
+    """How many rounds, and how many evaluations, a log has room for."""
+    return 1024 if layout.runs == 1 else 256
 
 
 @jax.jit
@@ -51,49 +92,116 @@ def first_carry(plan: Plan) -> Carry:
 
 
 @functools.cache
-def starter(layout: Layout) -> Callable[[Plan], Carry]:
+def starter(layout: Layout, mapped: Mapped) -> Callable[[Plan], Carry]:
     """`first_carry` for each of the layout's runs."""
-    return on_each_device(first_carry, layout, runs_once=True)
+    return on_each_device(_vmapped(first_carry, layout, mapped, gives_log=False), layout, runs_once=True)
 
 
 @functools.cache
-def advancer(layout: Layout) -> Callable[[Plan, Carry, Block], tuple[Carry, Log]]:
-    """Takes each of the layout's runs through its own block, updating its state in place."""
-    run_block = cpu_kernels.tuned(functools.partial(_run_block, layout=layout), layout.platform)
+def advancer(layout: Layout, mapped: Mapped) -> Callable[[Plan, Carry, Block], tuple[Carry, Log]]:
+    """Takes each of the layout's batches through a block, updating its state in place."""
+    if layout.platform == "cpu":
+        whole = looped(layout, mapped)
+        return lambda plans, carry, block: whole(plans, carry, place(layout, [block] * len(layout.devices)))
+    begin, train, evaluate = stages(layout, mapped)
+
+    # A GPU waits for the host at each turn of a loop of unknown length. These calls are only queued.
+    def queued(plans: Plan, carry: Carry, block: Block) -> tuple[Carry, Log]:
+        carry, log = begin(plans, carry)
+        for index, rounds in enumerate(np.diff(block.stops[: block.num_stops], prepend=0)):
+            for _ in range(rounds):
+                carry, log = train(plans, carry, log)
+            if index < block.num_evaluations:
+                carry, log = evaluate(plans, carry, log)
+        return carry, log
+
+    return queued
+
+
+def looped(layout: Layout, mapped: Mapped) -> Any:
+    """A CPU's program, which holds the loops over a block's rounds and evaluations."""
+    run_block = cpu_kernels.tuned(_vmapped(_Run(layout).block, layout, mapped), layout.platform)
     return on_each_device(run_block, layout, donated=(1,))
 
 
-def _run_block(plan: Plan, carry: Carry, block: Block, layout: Layout) -> tuple[Carry, Log]:
-    first_round = carry.state.round
-    measure = jax.jit(functools.partial(measuring.measure, layout=layout))
-    no_metrics = trees.zeros(measure.eval_shape(plan, measuring.measured(plan, carry.state)))
+def stages(layout: Layout, mapped: Mapped) -> list[Any]:
+    """An accelerator's programs: one begins a block, one takes a round, and one evaluates."""
+    run = _Run(layout)
+    donating = (run.begin, (1,)), (run.train, (1, 2)), (run.evaluate, (1, 2))
+    return [on_each_device(_vmapped(one, layout, mapped), layout, donated) for one, donated in donating]
 
-    def one_round(now: tuple[Carry, Tally]) -> tuple[Carry, Tally]:
-        (before, health), tallies = now
+
+def _vmapped(function: Callable[..., Any], layout: Layout, mapped: Mapped, gives_log: bool = True) -> Any:
+    """For a batch, a function of one run's plan, and then perhaps its carry and a log or a block."""
+
+    def over(inner: Callable[..., Any], of_columns: bool) -> Callable[..., Any]:
+        size, flags = (layout.columns, mapped.columns) if of_columns else (layout.rows, mapped.rows)
+        is_last = of_columns == (layout.columns >= layout.rows)
+        vmap: Any = cpu_cells.vmap if is_last and layout.platform == "cpu" else jax.vmap
+        axes = {Carry: carry_axes(of_columns), Log: LOG_AXES, Block: None}
+
+        def outer(plan: Plan, *rest: Any) -> Any:
+            leaves, structure = jax.tree.flatten(plan)
+            return vmap(
+                lambda leaves, *rest: inner(jax.tree.unflatten(structure, leaves), *rest),
+                ([0 if flag else None for flag in flags], *(axes[type(node)] for node in rest)),
+                (axes[Carry], LOG_AXES) if gives_log else axes[Carry],
+                axis_size=size,
+            )(leaves, *rest)
+
+        return outer if size > 1 else inner
+
+    return over(over(function, of_columns=True), of_columns=False)
+
+
+class _Run:
+    """The pieces of one run's block."""
+
+    def __init__(self, layout: Layout) -> None:
+        self._layout = layout
+        # Jitted, so that finding its shapes and running it share one trace.
+        self._measure = jax.jit(functools.partial(measuring.measure, layout=layout))
+        # Only a loop that holds a single run can end where that diverges. Otherwise the run is held still.
+        self._can_stop = layout.runs == 1 and layout.platform == "cpu"
+
+    def begin(self, plan: Plan, carry: Carry) -> tuple[Carry, Log]:
+        names = tuple(self._measure.eval_shape(plan, measuring.measured(plan, carry.state)))
+        rows, zero = block_rows(self._layout), jnp.int32(0)
+        metrics = Evaluations(jnp.zeros((rows, len(names)), float), names)
+        return carry, Log(zero, zero, zero, carry.health, trees.zeros(Tally.zero(plan), rows), metrics)
+
+    def train(self, plan: Plan, carry: Carry, log: Log) -> tuple[Carry, Log]:
+        before, halted = carry.state, None if self._can_stop else carry.health.diverged_round != 0
         with jax.default_matmul_precision(plan.matmul_precision):
-            state, tally = plan.protocol.run_round(plan, before, layout)
-        health = health.after(state.round, state.server.params, Counts(*tally.counts))
-        return Carry(state, health), trees.with_row(tallies, before.round - first_round, tally)
-
-    def to_stop(
-        index: jax.Array, now: tuple[Carry, Tally, Any, jax.Array]
-    ) -> tuple[Carry, Tally, Any, jax.Array]:
-        carry, tallies, metrics, evaluations = now
-        carry, tallies = jax.lax.while_loop(
-            lambda now: (now[0].state.round < block.stops[index]) & (now[0].health.diverged_round == 0),
-            one_round,
-            (carry, tallies),
+            state, tally = plan.protocol.run_round(plan.replace(halted=halted), before, self._layout)
+        health = carry.health.after(state.round, state.server.params, Counts(*tally.counts))
+        if halted is not None:
+            old, new = (before.server, before.average, carry.health), (state.server, state.average, health)
+            server, average, health = trees.select(halted, old, new)
+            state = state._replace(server=server, average=average)
+        return Carry(state, health), log._replace(
+            rounds=log.rounds + 1,
+            trained=log.rounds + 1 if halted is None else log.trained + ~halted,
+            health=health,
+            tallies=trees.with_row(log.tallies, log.rounds, tally),
         )
-        due = (index < block.num_evaluations) & (carry.health.diverged_round == 0)
-        row = jax.lax.cond(
-            due,
-            lambda state: measure(plan, state),
-            lambda _: no_metrics,
-            measuring.measured(plan, carry.state),
-        )
-        return carry, tallies, trees.with_row(metrics, index, row), evaluations + due
 
-    no_tallies = trees.zeros(Tally.zero(plan), MAX_BLOCK)
-    empty = carry, no_tallies, trees.zeros(no_metrics, MAX_BLOCK), jnp.int32(0)
-    carry, tallies, metrics, evaluations = jax.lax.fori_loop(jnp.int32(0), block.num_stops, to_stop, empty)
-    return carry, Log(carry.state.round, carry.health, tallies, metrics, evaluations)
+    def evaluate(self, plan: Plan, carry: Carry, log: Log, due: Any = None) -> tuple[Carry, Log]:
+        def row(state: State) -> jax.Array:
+            return jnp.stack(list(self._measure(plan, state).values()))
+
+        state, blank = measuring.measured(plan, carry.state), jnp.zeros(len(log.metrics.names), float)
+        values = row(state) if due is None else jax.lax.cond(due, row, lambda _: blank, state)
+        metrics = log.metrics.replace(values=trees.with_row(log.metrics.values, log.evaluations, values))
+        return carry, log._replace(evaluations=log.evaluations + (1 if due is None else due), metrics=metrics)
+
+    def block(self, plan: Plan, carry: Carry, block: Block) -> tuple[Carry, Log]:
+        def to_stop(index: jax.Array, now: tuple[Carry, Log]) -> tuple[Carry, Log]:
+            def goes_on(now: tuple[Carry, Log]) -> jax.Array:
+                is_short = now[1].rounds < block.stops[index]
+                return is_short & (now[0].health.diverged_round == 0) if self._can_stop else is_short
+
+            carry, log = jax.lax.while_loop(goes_on, lambda now: self.train(plan, *now), now)
+            return self.evaluate(plan, carry, log, index < block.num_evaluations)
+
+        return jax.lax.fori_loop(jnp.int32(0), block.num_stops, to_stop, self.begin(plan, carry))

@@ -3,7 +3,7 @@
 import io
 import json
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -13,11 +13,11 @@ from fedjax_sim.core.errors import SimulationWarning
 from fedjax_sim.engine import hosts
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.result import Result
-from fedjax_sim.results.saved import loading
+from fedjax_sim.results.saved import loading, stacks
 from fedjax_sim.results.saved.archive import read_tree, write_tree
 from fedjax_sim.runner import carries, layouts
 from fedjax_sim.runner.driver import Start
-from fedjax_sim.runner.history import History
+from fedjax_sim.runner.history import History, progress_of
 from fedjax_sim.runner.waves import Wave
 
 
@@ -33,11 +33,11 @@ def from_first_host(facts: Any, trees: dict[int, Any]) -> tuple[Any, dict[int, A
     if jax.process_count() == 1:
         return facts, trees
     stream = io.BytesIO()
-    write_tree(stream, {"facts": np.array(json.dumps(facts).encode()), "trees": trees})
+    write_tree(stream, {"facts": np.array(json.dumps(facts).encode()), "trees": stacks.stacked(trees)})
     high, low = hosts.gather(*divmod(stream.tell(), 2**30))[0].tolist()
     content = np.frombuffer(stream.getvalue() if hosts.is_first() else bytes(high * 2**30 + low), np.uint8)
     received = read_tree(io.BytesIO(hosts.broadcast(content, source=0).tobytes()))
-    return json.loads(received["facts"].item()), {int(key): tree for key, tree in received["trees"].items()}
+    return json.loads(received["facts"].item()), stacks.unstacked(received["trees"])
 
 
 def saved_results(earlier: Earlier, experiments: Sequence[Experiment]) -> dict[int, Result]:
@@ -48,22 +48,32 @@ def saved_results(earlier: Earlier, experiments: Sequence[Experiment]) -> dict[i
     }
 
 
-def starts(earlier: Earlier, waves: Sequence[Wave]) -> dict[int, Start]:
-    """For the runs in these waves that have begun. Raises `InputError` if a saved state does not fit."""
-    found, notes = {}, []
+def progress(earlier: Earlier) -> dict[int, Hashable]:
+    """For each run that has begun, a value that is equal for those that can go on together."""
+    return {number: progress_of(tree["history"]) for number, tree in earlier.trees.items()}
+
+
+def starts(earlier: Earlier, waves: Sequence[Wave]) -> list[Start | None]:
+    """For each wave, where it stands if it has begun. Raises `InputError` if a saved state does not fit."""
+    found: list[Start | None] = []
+    notes = []
     for wave in waves:
-        for member in (member for member in wave.members if member.number in earlier.trees):
-            entry, tree = earlier.entries[member.number], earlier.trees[member.number]
-            carry = carries.rebuilt(tree["carry"], member.plan)
-            history = History(member.experiment, member.plan.num_clients, member.books)
-            history.restore(tree["history"], carry.health)
-            note = layouts.note_on_rounding(
-                entry["environment"], layouts.environment(wave.layout), history.round
-            )
-            if note is not None and not history.ended:
-                history.notes.append(note)
+        numbers = [member.number for member in wave.members]
+        if numbers[0] not in earlier.trees:
+            found.append(None)
+            continue
+        entries, trees = [earlier.entries[n] for n in numbers], [earlier.trees[n] for n in numbers]
+        each, history = (
+            carries.rebuilt((tree["carry"] for tree in trees), wave.program.plan),
+            History(wave.members),
+        )
+        history.restore([tree["history"] for tree in trees], [carry.health for carry in each])
+        now = layouts.environment(wave.layout, wave.program.plan)
+        for run in np.flatnonzero(history.going):
+            if note := layouts.note_on_rounding(entries[run]["environment"], now, history.round):
+                history.notes[run].append(note)
                 notes.append(note)
-            found[member.number] = Start(history, carry, entry["status"] == "stopped")
+        found.append(Start(history, each, np.array([entry["status"] == "stopped" for entry in entries])))
     for note in notes[:1]:
         warnings.warn(note, SimulationWarning, stacklevel=5)
     return found

@@ -54,6 +54,7 @@ def load_of(plan: Plan) -> Load:
         alone=plan.on_host,
         uneven=by_size and population.largest_size() > _UNEVEN * population.mean_size(),
         one_kernel=all(map(is_one_kernel, gradients)) and plan.step_noise is None,
+        layers=max(map(_products, gradients)) // 2,
     )
 
 
@@ -88,3 +89,9 @@ def _bytes_made(jaxpr: Any) -> int:
     """An upper estimate, since XLA never stores most of these arrays."""
     outputs = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
     return sum(math.prod(out.shape) * out.dtype.itemsize for out in outputs if hasattr(out, "shape"))
+
+
+def _products(jaxpr: Any) -> int:
+    return sum(
+        equation.primitive.name in ("dot_general", "conv_general_dilated") for equation in equations(jaxpr)
+    )

@@ -1,9 +1,15 @@
-"""Sorts runs into waves: runs that share a program and go side by side, one on each team of devices."""
+"""Sorts runs into batches, each of which a device vmaps, and batches into waves, which go side by side.
+
+A batch is a table of runs that share a program, their large arrays and their local work. The runs of a row
+also share their seed and all else that decides who works when, so that its draws are made once.
+"""
 
 import collections
 import dataclasses
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+import enum
+import functools
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -11,70 +17,161 @@ import numpy as np
 from fedjax_sim.core import memory
 from fedjax_sim.core.buffers import for_device
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.core.problem import Problem
-from fedjax_sim.engine.devices import mention_idle_cores
-from fedjax_sim.engine.layout import Layout, Wishes, useful_devices
+from fedjax_sim.engine import devices
+from fedjax_sim.engine.layout import Layout, Wishes, batch_shapes, useful_devices
+from fedjax_sim.engine.memory import Load
 from fedjax_sim.experiment import Experiment
-from fedjax_sim.planning.assembly import Books, assemble
+from fedjax_sim.planning import schedule
 from fedjax_sim.privacy.base import Calibration
 from fedjax_sim.runner import layouts
+from fedjax_sim.runner.members import Member, Roster, Template
+from fedjax_sim.runner.program import Mapped
 from fedjax_sim.runner.sizing import load_of
 from fedjax_sim.stages.plan import Plan
-from fedjax_sim.tasks import Task
+
+T = TypeVar("T")
+# Runs that may share a row, in lists that may share a batch, in lists that may share a wave.
+Sorted = list[list[list[list[Member]]]]
+
+# The largest array that a batch holds a copy of for each run, and for each row.
+_COLUMN_BYTES, _ROW_BYTES = 2**14, 2**20
+# What starting a round's operations costs on a CPU, and what a row's draws do, as so many runs' work.
+_CPU_OVERHEAD, _DRAWS = 16, 8
 
 
-class Member(NamedTuple):
-    """A run, its place among those asked for, and about how many examples a client uses in a round."""
+class _Scope(enum.Enum):
+    """Which runs agree in one of a plan's arrays."""
 
-    number: int
-    experiment: Experiment
+    PROGRAM = enum.auto()
+    BATCH = enum.auto()
+    ROW = enum.auto()
+    RUN = enum.auto()
+
+
+class _Differing(NamedTuple):
+    """The scope of each of a plan's arrays, and the size of those that a batch holds several of."""
+
+    scopes: list[_Scope]
+    nbytes: int
+
+    def key(self, scope: _Scope) -> Callable[[Member], Hashable]:
+        """Gives equal values for runs that agree in the arrays of this scope."""
+        places = [place for place, own in enumerate(self.scopes) if own is scope]
+        return lambda member: tuple(member.numbers[place] for place in places)
+
+    def mapped(self, layout: Layout) -> Mapped:
+        return Mapped(
+            tuple(layout.rows > 1 and scope in (_Scope.ROW, _Scope.RUN) for scope in self.scopes),
+            tuple(layout.columns > 1 and scope is _Scope.RUN for scope in self.scopes),
+        )
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Program:
+    """What the waves of one compiled program share. `plan` is one of its runs', and `arrays` the table."""
+
+    layout: Layout
+    mapped: Mapped
     plan: Plan
-    books: Books
-    work: float
+    arrays: Sequence[Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Wave:
-    layout: Layout
-    members: list[Member]
+    """A batch for each team, as its runs row by row. A run that stands there again only fills a place.
+
+    `work` is about how many examples a client goes through in a round.
+    """
+
+    program: Program
+    batches: list[list[Member]]
+    work: float
+
+    @property
+    def layout(self) -> Layout:
+        return self.program.layout
+
+    @functools.cached_property
+    def places(self) -> list[int]:
+        """Where each run first stands, counting through all the batches."""
+        first: dict[int, int] = {}
+        for place, member in enumerate(member for batch in self.batches for member in batch):
+            first.setdefault(member.number, place)
+        return list(first.values())
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """Each run once."""
+        return [self.batches[place // self.layout.runs][place % self.layout.runs] for place in self.places]
+
+    def plans(self) -> list[Plan]:
+        """For each batch, one plan whose mapped arrays have an axis of rows, one of columns, or both."""
+        program, layout = self.program, self.layout
+
+        def stacked(batch: list[Member], place: int, by_row: bool, by_column: bool) -> Any:
+            if not (by_row or by_column):
+                return program.arrays[batch[0].numbers[place]]
+            some = batch[: None if by_row else layout.columns : 1 if by_column else layout.columns]
+            stack = for_device([program.arrays[member.numbers[place]] for member in some])
+            return (
+                stack.reshape(layout.rows, layout.columns, *stack.shape[1:])
+                if by_row and by_column
+                else stack
+            )
+
+        flags, structure = (
+            list(enumerate(zip(*program.mapped, strict=True))),
+            jax.tree.structure(program.plan),
+        )
+        return [
+            jax.tree.unflatten(structure, [stacked(batch, n, *both) for n, both in flags])
+            for batch in self.batches
+        ]
 
 
 def plan_waves(
-    experiments: Sequence[Experiment], wishes: Wishes, earlier: Sequence[Mapping[str, Any]] = ()
+    experiments: Sequence[Experiment],
+    wishes: Wishes,
+    earlier: Sequence[Mapping[str, Any]] = (),
+    progress: Mapping[int, Hashable] | None = None,
 ) -> list[Wave]:
-    """Checks every run before any is compiled. A wave waits for its longest run, so like goes with like.
+    """Checks every run before any is compiled.
 
-    `earlier` has a ledger's entry for each run. Complete runs are left out, and the others keep their noise
-    and, if they can, their layout.
+    Args:
+        experiments, wishes: the runs, and the user's choices about the layout.
+        earlier: a ledger's entry for each run. Complete runs are left out, and the others keep their noise
+            and, if they can, their layout.
+        progress: for the runs that have begun, a value that is equal if they can go on together.
     """
-    problems: dict[Task, Problem] = {}
-    groups: dict[Hashable, list[Member]] = collections.defaultdict(list)
+    complete = {number for number, entry in enumerate(earlier) if entry.get("complete")}
+    if len(complete) == len(experiments):
+        return []
+    roster, members = Roster(), []
+    # Complete runs are planned too, so that the others get the very program that they had.
     for number, experiment in enumerate(experiments):
-        entry = earlier[number] if earlier else {}
-        if entry.get("complete"):
-            continue
-        if experiment.task not in problems:
-            problems[experiment.task] = experiment.task.problem()
-        noise = Calibration(**entry["calibration"]) if "calibration" in entry else None
-        plan, books = assemble(experiment, problems[experiment.task], noise)
-        work = _work(plan)
-        leaves, structure = jax.tree.flatten(jax.tree.map(for_device, plan))
-        signature = structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves), str(entry.get("layout"))
-        groups[signature].append(
-            Member(number, experiment, jax.tree.unflatten(structure, leaves), books, work)
-        )
+        noise = earlier[number].get("calibration") if earlier else None
+        members.append(roster.member(number, experiment, noise and Calibration(**noise)))
 
-    waves, kept = [], 0
-    for members in groups.values():
-        load = load_of(members[0].plan)
-        layout = Layout.choose(load, len(members), wishes)
-        if earlier:
-            layout = layouts.recalled(earlier[members[0].number]["layout"], layout, load, wishes)
-        members.sort(key=lambda member: (member.experiment.rounds, member.work))
-        waves += [Wave(layout, members[i : i + layout.width]) for i in range(0, len(members), layout.width)]
-        kept += len(members) * (load.server + load.num_clients * load.client_state)
-        if not wishes.use_all and (len(members) > 1 or useful_devices(load) > 1):
-            mention_idle_cores()
+    def clock(member: Member) -> Hashable:
+        return member.experiment.rounds, member.experiment.eval_every, (progress or {}).get(member.number)
+
+    waves: list[Wave] = []
+    kept = 0
+    for plan, like in _by_program(members, devices.platform_of(wishes.devices)):
+        load = load_of(plan)
+        for group in _grouped(
+            like, lambda member: str(earlier[member.number]["layout"]) if earlier else None
+        ):
+            if left := [member for member in group if member.number not in complete]:
+                saved = earlier[left[0].number]["layout"] if earlier else None
+                differing = _differing(plan, group)
+                runs = _sorted(left, clock, differing)
+                layout = _layout(load, runs, wishes, differing.nbytes)
+                layout = layouts.recalled(saved, layout, load, wishes) if saved else layout
+                waves += _waves(Program(layout, differing.mapped(layout), plan, roster.arrays), runs)
+                kept += len(left) * (load.server + load.num_clients * load.client_state)
+        if not wishes.use_all and (len(like) > 1 or useful_devices(load) > 1):
+            devices.mention_idle_cores()
     if kept > memory.host_bytes():
         raise InputError(
             f"The final models and client state of {len(experiments):,} run(s) need {memory.size(kept)} on "
@@ -83,7 +180,96 @@ def plan_waves(
     return waves
 
 
-def _work(plan: Plan) -> float:
-    algorithm, size = plan.algorithm, plan.problem.population.mean_size()
-    each = size if algorithm.local_steps is None else plan.batching.size or size
-    return float(np.mean(algorithm._local_work)) * each
+def _grouped(items: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
+    groups = collections.defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return list(groups.values())
+
+
+def _by_program(members: list[Member], platform: str) -> Iterator[tuple[Plan, list[Member]]]:
+    """The runs that can share a program, with one of their plans on its schedule."""
+
+    def form(template: Template) -> Hashable:
+        leaves, structure = jax.tree.flatten(template.plan)
+        return structure, tuple((leaf.shape, leaf.dtype) for leaf in leaves)
+
+    plans: dict[Template, Plan] = {}
+    for like in _grouped(dict.fromkeys(member.template for member in members), form):
+        first: dict[Any, Plan] = {}
+        cohort = min(template.books.cohort for template in like)
+        scheduled = schedule.scheduled([template.plan for template in like], cohort, platform)
+        for template, plan in zip(like, scheduled, strict=True):
+            plans[template] = first.setdefault(jax.tree.structure(plan), plan)
+    for group in _grouped(members, lambda member: id(plans[member.template])):
+        yield plans[group[0].template], group
+
+
+def _differing(plan: Plan, members: list[Member]) -> _Differing:
+    def scope(path: Any, leaf: np.ndarray) -> _Scope:
+        field, is_whole = path[0].name, leaf.dtype.kind != "f"
+        # An algorithm's whole numbers are the lengths of loops.
+        if leaf.nbytes > _ROW_BYTES or (is_whole and field in ("algorithm", "tuning")):
+            return _Scope.BATCH
+        decides_draws = field in ("seed", "protocol", "sampler", "devices") or (
+            field == "problem" and (is_whole or path[1].name == "population")
+        )
+        return _Scope.ROW if decides_draws or leaf.nbytes > _COLUMN_BYTES else _Scope.RUN
+
+    numbers, leaves = np.array([member.numbers for member in members]), jax.tree.leaves_with_path(plan)
+    varies = (numbers != numbers[0]).any(0)
+    scopes = [scope(*leaf) if flag else _Scope.PROGRAM for leaf, flag in zip(leaves, varies, strict=True)]
+    sizes = (
+        leaf.nbytes for (_, leaf), own in zip(leaves, scopes, strict=True) if own in (_Scope.ROW, _Scope.RUN)
+    )
+    return _Differing(scopes, sum(sizes))
+
+
+def _sorted(members: list[Member], clock: Callable[[Member], Hashable], differing: _Differing) -> Sorted:
+    in_batch, in_row = differing.key(_Scope.BATCH), differing.key(_Scope.ROW)
+    return [
+        [_grouped(batch, in_row) for batch in _grouped(wave, in_batch)] for wave in _grouped(members, clock)
+    ]
+
+
+def _layout(load: Load, runs: Sorted, wishes: Wishes, stacked: int) -> Layout:
+    """The layout whose batches take the least time in all, counting the places that are only filled."""
+    sizes = [collections.Counter(tuple(sorted(map(len, rows))) for rows in wave) for wave in runs]
+
+    def batches(rows: int, columns: int) -> list[int]:
+        return [
+            sum(count * -(-sum(-(-n // columns) for n in lengths) // rows) for lengths, count in wave.items())
+            for wave in sizes
+        ]
+
+    def cost(shape: tuple[int, int]) -> tuple[float, ...]:
+        waves = sum(-(-count // len(wishes.devices)) for count in batches(*shape))
+        work = waves * shape[0] * (_DRAWS + shape[1])
+        # An accelerator is seldom kept busy, so there the fewest waves win.
+        return (
+            (work + waves * _CPU_OVERHEAD,) if devices.platform_of(wishes.devices) == "cpu" else (waves, work)
+        )
+
+    is_single = all(lengths == (1,) for wave in sizes for lengths in wave)
+    shape = (1, 1) if is_single else min(batch_shapes(load, wishes, stacked), key=cost)
+    return Layout.choose(load, max(batches(*shape)), wishes, *shape)
+
+
+def _waves(program: Program, runs: Sorted) -> Iterator[Wave]:
+    """A wave waits for its longest batch, so like goes with like."""
+    layout = program.layout
+    work = functools.cache(lambda template: schedule.mean_examples(template.plan))
+    for together in runs:
+        batches = []
+        for rows in together:
+            filled = [piece for row in rows for piece in _pieces(row, layout.columns)]
+            batches += [[member for row in table for member in row] for table in _pieces(filled, layout.rows)]
+        batches.sort(key=lambda batch: (work(batch[0].template), batch[0].number))
+        for some in _pieces(batches, layout.width):
+            yield Wave(program, some, max(work(batch[0].template) for batch in some))
+
+
+def _pieces(items: list[T], length: int) -> list[list[T]]:
+    """Lists of this length. The last is filled with repeats of its last item."""
+    filled = items + items[-1:] * (-len(items) % length)
+    return [filled[first : first + length] for first in range(0, len(filled), length)]

@@ -78,19 +78,24 @@ def exchange(
     received, memory = receive(plan, state.server.params, state.memory, jobs, sums, outcomes, usable, stream)
 
     committed = received.taken & outcomes.accepted
+    if plan.halted is not None:
+        committed &= ~plan.halted
     if layout.sharded:
         committed &= jobs.id % layout.shards == layout.team.rank
     rows = jnp.where(committed, plan.problem.row_of(jobs.id), plan.num_clients)
     clients = jax.tree.map(lambda old, new: old.at[rows].set(new, mode="drop"), state.clients, outcomes.state)
 
     working = jobs.steps > 0
+    # One sum, since each would be several kernels to compile.
+    each = called, working, jobs.steps, working & ~outcomes.accepted, called & ~working
+    num_called, workers, gradients, rejected, dropped = jnp.array(each, jnp.uint32).sum(1, jnp.uint32)
     counts = Counts(
-        called=called.sum(),
-        uploads=working.sum(),
-        workers=working.sum(),
-        gradients=jobs.steps.sum(dtype=jnp.uint32),
-        rejected=(working & ~outcomes.accepted).sum(),
-        dropped=(called & ~working).sum(),
+        called=num_called,
+        uploads=workers,
+        workers=workers,
+        gradients=gradients,
+        rejected=rejected,
+        dropped=dropped,
         skipped=~received.taken,
         out_of_range=0 if sums.out_of_range is None else sums.out_of_range,
     )

@@ -91,7 +91,9 @@ class LocalWork:
         if self.learner.bounds.reversible:
             jobs = self._made_sound(jobs, steps > 0)
         if self.learner.dense is not None and not layout.sharded:
-            return dense.run_jobs(self, jobs, steps, self.learner.dense, layout)
+            return dense.run_jobs(
+                self, jobs, steps, self.learner.algorithm._local_work, self.learner.dense, layout
+            )
         cost = jobs.steps.astype(float) * (jobs.size if self.learner.batching.size is None else 1)
         owners = jobs.id % layout.shards if layout.sharded else None
         return lanes.run_jobs(self, jobs, steps, cost, owners, layout)

@@ -43,8 +43,8 @@ class Learner(struct.PyTreeNode, kw_only=True):
     adversary: Adversary | None = None
     step_noise: StepNoise | None = None
     tuning: Algorithm | None = None
-    dense: Dense | None = None
-    dense_tuning: Dense | None = None
+    dense: Dense | None = static(None)
+    dense_tuning: Dense | None = static(None)
     captured: tuple[Hashable, ...] = static()
 
     @property
@@ -108,6 +108,8 @@ class Plan(Learner, kw_only=True):
         places: the most messages in one aggregate.
         keeps_error, sketches: the compressor's `keeps_error` and `is_linear`.
         on_host: whether the channel's sum is taken by a callback.
+        halted: in a program that cannot stop for one run, whether this one has diverged. Its clients then
+            keep their state.
     """
 
     protocol: Any
@@ -117,6 +119,7 @@ class Plan(Learner, kw_only=True):
     codec: Codec | None
     update_noise: UpdateNoise | None
     channel: Channel | None
+    halted: Any = None
     places: int = static()
     keeps_error: bool = static()
     sketches: bool = static()

@@ -30,6 +30,11 @@ class Counts(NamedTuple):
     out_of_range: Any = 0
     edges: Any = 0
 
+    @classmethod
+    def of(cls, packed: Any) -> "Counts":
+        """The inverse of `packed`, along an array's last axis."""
+        return cls(*(packed[..., place] for place in range(len(cls._fields))))
+
     def packed(self) -> jax.Array:
         """As one array."""
         return jnp.stack([jnp.asarray(count).astype(jnp.uint32) for count in self])

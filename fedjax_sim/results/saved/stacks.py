@@ -27,8 +27,13 @@ def unstacked(stacks: Sequence[Mapping[str, Any]]) -> dict[int, Any]:
     """The inverse of `stacked`. Each run's arrays are views of its own rows."""
     trees: dict[int, Any] = {}
     for stack in stacks:
-        trees.update(zip(stack["runs"].tolist(), _rows(stack["tree"], len(stack["runs"])), strict=True))
+        trees.update(zip(stack["runs"].tolist(), rows_of(stack["tree"], len(stack["runs"])), strict=True))
     return trees
+
+
+def rows_of(tree: Any, count: int) -> list[Any]:
+    """A tree for each row of a tree of stacked arrays. An array that stands in it twice does so in each."""
+    return _rows(tree, count, {})
 
 
 def _form(node: Any) -> Hashable:
@@ -56,13 +61,15 @@ def _stack(nodes: Sequence[Any], made: dict[Hashable, np.ndarray]) -> Any:
     return made[key]
 
 
-def _rows(node: Any, count: int) -> list[Any]:
+def _rows(node: Any, count: int, made: dict[int, list[Any]]) -> list[Any]:
     if node is None:
         return [None] * count
     if isinstance(node, np.ndarray):
         if len(node) != count:
             raise ValueError(f"an array has {len(node)} rows for {count} runs")
-        return list(node) if node.ndim > 1 else [node[row, ...] for row in range(count)]
-    columns = [_rows(child, count) for child in (node.values() if isinstance(node, dict) else node)]
+        if id(node) not in made:
+            made[id(node)] = list(node) if node.ndim > 1 else [node[row, ...] for row in range(count)]
+        return made[id(node)]
+    columns = [_rows(child, count, made) for child in (node.values() if isinstance(node, dict) else node)]
     rows = zip(*columns, strict=True) if columns else [()] * count
     return [dict(zip(node, row, strict=True)) if isinstance(node, dict) else list(row) for row in rows]
