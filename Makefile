@@ -27,7 +27,7 @@ $(VENV)/.installed-dev: $(VENV)/.installed
 
 # The notebooks and the core tests, on the oldest supported libraries, which are Colab's.
 COLAB_PYTHON ?= python3.13
-COLAB_TESTS ?= notebooks engine failures parts storage plots large_sweeps
+COLAB_TESTS ?= notebooks engine failures parts storage plots large_sweeps batches cpu_cells
 
 test-colab: .venv-colab/.installed
 	.venv-colab/bin/pytest -n auto --maxprocesses 4 --dist loadfile $(COLAB_TESTS:%=tests/test_%.py)

@@ -63,8 +63,8 @@ def _live(argv: list[str], reached: Any, writing: Any) -> None:
 
     def reported(self: Any, rounds: int) -> bool:
         answer = advance(self, rounds)
-        for member, history in zip(self.members, self.histories, strict=True):
-            reached[member.number] = history.round
+        for member, done in zip(self.wave.members, self.history.rounds_done, strict=True):
+            reached[member.number] = done
         return answer
 
     def flagged(method: Callable[..., None]) -> Callable[..., None]:

@@ -105,6 +105,16 @@ def test_a_users_algorithm_is_batched_too():
     assert_each_equals_its_single_run(swept)
 
 
+def test_code_that_calls_the_host_is_not_batched():
+    def largest(params):
+        return jax.pure_callback(np.max, params[0], params)
+
+    swept = fs.sweep(NOISY.replace(metrics={"largest": largest}, rounds=2), seeds=2, devices=1)
+    assert [result.metrics["largest"][-1] for result in swept.results] == [
+        r.params.max() for r in swept.results
+    ]
+
+
 def test_floats_of_other_parts_keep_their_own_bytes_time_and_privacy():
     pytest.importorskip("dp_accounting")
     experiment = NOISY.replace(

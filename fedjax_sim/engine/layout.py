@@ -129,7 +129,7 @@ class Layout:
 
 def batch_shapes(load: Load, wishes: Wishes, stacked: int) -> list[tuple[int, int]]:
     """The rows and columns that a batch may have, as powers of two. Each row adds `stacked` bytes of data."""
-    if load.alone or wishes.shard:
+    if load.alone or load.calls_host or wishes.shard:
         return [(1, 1)]
     devices, on_cpu = wishes.devices, hardware.platform_of(wishes.devices) == "cpu"
 

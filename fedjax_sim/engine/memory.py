@@ -24,6 +24,7 @@ class Load:
         held: the models, queues and memories that a protocol and its stages keep.
         stack: what a round needs if it keeps every client's message.
         alone: whether the run calls the host, which a team would do once for each of its devices.
+        calls_host: whether a gradient or a user's code does, which `vmap` may refuse, or repeat for padding.
         one_kernel: whether a CPU can run a client's steps as a single compiled function.
         uneven: whether some client has many times the mean client's work.
         layers: about how many of the model's layers multiply by a matrix.
@@ -39,6 +40,7 @@ class Load:
     held: int
     stack: int
     alone: bool
+    calls_host: bool
     one_kernel: bool
     uneven: bool
     layers: int

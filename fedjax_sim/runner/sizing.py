@@ -28,13 +28,17 @@ def load_of(plan: Plan) -> Load:
     """Also raises `InputError` for a user's model, metric or algorithm that cannot work."""
     state = first_carry.eval_shape(plan).state
     params, num_clients = state.server.params.tree, plan.problem.population.num_clients
+    traces = []
     for name, function in plan.metrics:
-        value = jax.eval_shape(function, _measured_params.eval_shape(plan, state.server))
+        trace, value = jax.make_jaxpr(function, return_shape=True)(
+            _measured_params.eval_shape(plan, state.server)
+        )
+        traces.append(trace)
         if not isinstance(value, jax.ShapeDtypeStruct) or value.size != 1:
             raise InputError(f"The metric {name!r} gives {trees.count(value)} numbers; make it one number.")
     users = [plan.algorithm, plan.aggregator, *([plan.adversary.rule] if plan.adversary else [])]
     if not all(part.is_builtin() for part in users):
-        _one_round.eval_shape(plan, state)
+        traces.append(_one_round.trace(plan, state).jaxpr)
     kinds = [(kind, weights_of(kind)) for kind in plan.each_kind()]
     gradients = [_one_gradient.trace(*kind).jaxpr for kind in kinds]
     model = max(trees.nbytes(tree) for tree in (params, *(weights for _, weights in kinds)))
@@ -52,6 +56,7 @@ def load_of(plan: Plan) -> Load:
         held=trees.nbytes((state.memory, state.schedule, state.held)),
         stack=_stack_bytes(plan),
         alone=plan.on_host,
+        calls_host=any(map(_calls_host, traces + gradients)),
         uneven=by_size and population.largest_size() > _UNEVEN * population.mean_size(),
         one_kernel=all(map(is_one_kernel, gradients)) and plan.step_noise is None,
         layers=max(map(_products, gradients)) // 2,
@@ -89,6 +94,10 @@ def _bytes_made(jaxpr: Any) -> int:
     """An upper estimate, since XLA never stores most of these arrays."""
     outputs = [variable.aval for equation in equations(jaxpr) for variable in equation.outvars]
     return sum(math.prod(out.shape) * out.dtype.itemsize for out in outputs if hasattr(out, "shape"))
+
+
+def _calls_host(jaxpr: Any) -> bool:
+    return any(equation.primitive.name.endswith(("callback", "debug_print")) for equation in equations(jaxpr))
 
 
 def _products(jaxpr: Any) -> int:
