@@ -61,9 +61,10 @@ def _live(argv: list[str], reached: Any, writing: Any) -> None:
     """The command, which reports each run's round, and whether it is writing, as it goes."""
     advance = driver._Running.advance
 
-    def reported(self: Any, rounds: int) -> bool:
+    def reported(self: Any, rounds: int) -> Any:
         answer = advance(self, rounds)
-        for member, done in zip(self.wave.members, self.history.rounds_done, strict=True):
+        each = (done for history in self.histories for done in history.rounds_done)
+        for member, done in zip(self.wave.members, each, strict=True):
             reached[member.number] = done
         return answer
 

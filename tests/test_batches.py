@@ -10,6 +10,7 @@ from fedjax_sim.algorithms import FedAvg, Scaffold
 from fedjax_sim.engine import layout, memory
 from fedjax_sim.engine.layout import Wishes
 from fedjax_sim.participation import Uniform
+from fedjax_sim.runner import layouts
 from fedjax_sim.runner.cells import expand
 from fedjax_sim.runner.waves import plan_waves
 from tests import released
@@ -159,6 +160,40 @@ def test_cells_that_a_callback_stops_keep_their_state_and_go_on_from_different_r
         fs.sweep(experiment, grid, seeds=2, devices=1, out=tmp_path),
         fs.sweep(experiment, grid, seeds=2, devices=1),
     )
+
+
+def test_a_run_that_diverged_lends_no_other_its_queue(tmp_path, monkeypatch):
+    monkeypatch.setattr(layout, "_CPU_MAX_RUNS", 2)
+    experiment = fs.Experiment(
+        task=NOISY.task,
+        protocol=fs.protocols.Asynchronous(concurrency=4, buffer=2),
+        fleet=fs.fleets.Fleet(seconds_per_step=fs.fleets.LogNormal()),
+        rounds=40,
+        eval_every=1,
+    )
+    grid = {"algorithm.lr": [300, 0.1, 0.05, 0.2]}
+    longer = fs.sweep(experiment.replace(rounds=50), grid, devices=1)
+    # The second batch is saved in the very round in which a run of the first diverged.
+    diverged = longer.results[0].rounds_done
+    with killed_at(diverged + 1, times=2):
+        fs.sweep(experiment, grid, devices=1, out=tmp_path, checkpoint_every=diverged)
+    assert [result.rounds_done for result in fs.load(tmp_path).results] == [diverged, 40, diverged, diverged]
+    assert_same_bits(fs.sweep(experiment.replace(rounds=50), grid, devices=1, out=tmp_path), longer)
+
+
+def test_runs_that_stand_in_many_rounds_do_not_each_fill_a_batch():
+    experiments = [cell.experiment for cell in expand(NOISY, {"algorithm.lr": np.linspace(0.01, 0.1, 64)}, 1)]
+    wishes = Wishes(some_devices(1))
+    earlier = [{"layout": layouts.described(plan_waves(experiments, wishes)[0].layout)}] * 64
+    for rounds, runs in (2, 64), (64, 1):
+        waves = plan_waves(experiments, wishes, earlier, {number: number % rounds for number in range(64)})
+        assert [wave.layout.runs for wave in waves] == [runs] * rounds
+
+
+def test_runs_of_different_lengths_go_side_by_side_on_cpu_devices():
+    cells = expand(NOISY, {("algorithm.local_steps", "rounds"): [(1, 80), (2, 40), (4, 20), (8, 10)]}, 1)
+    (wave,) = plan_waves([cell.experiment for cell in cells], Wishes(jax.devices("cpu")))
+    assert len(wave.batches) == 4
 
 
 def test_cells_share_their_examples_and_a_row_its_seed():

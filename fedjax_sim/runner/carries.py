@@ -3,7 +3,6 @@
 There it is the same whatever the layout, with a row for each client in order.
 """
 
-import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -14,54 +13,50 @@ from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.engine.placement import fetch, place
 from fedjax_sim.runner.program import Block, Carry, Log, carry_axes, first_carry
-from fedjax_sim.runner.waves import Wave
+from fedjax_sim.runner.waves import Batch, Wave
 from fedjax_sim.stages.plan import Plan
 
 _GAUGES = "state.gauges."
 
 
-def fetched(placed: Carry, wave: Wave) -> Carry:
-    """The state of a wave's runs, with a row for each."""
-    layout = wave.layout
+def fetched(placed: Carry, wave: Wave, team: int) -> Carry:
+    """The state of a team's batch, with a row for each of its runs."""
+    layout, devices = wave.layout, wave.layout.devices_of(team)
     if layout.sharded:
-        pieces = [fetch(placed.state.clients, [device]) for device in layout.devices]
+        pieces = [fetch(placed.state.clients, [device]) for device in devices]
         clients = jax.tree.map(lambda *rows: _interleaved(rows)[: wave.program.plan.num_clients], *pieces)
-        batches = [_with_clients(fetch(_with_clients(placed, None), layout.devices), clients)]
+        carry = _with_clients(fetch(_with_clients(placed, None), devices), clients)
     else:
-        batches = [fetch(placed, layout.devices_of(batch)) for batch in range(layout.width)]
+        carry = fetch(placed, devices)
 
-    def by_run(by_row: bool, by_column: bool, *leaves: np.ndarray) -> np.ndarray:
+    def by_run(by_row: bool, by_column: bool, leaf: np.ndarray) -> np.ndarray:
         sides = layout.rows if by_row else 1, layout.columns if by_column else 1
-        shape = leaves[0].shape[sum(side > 1 for side in sides) :]
-        tables = [
-            np.broadcast_to(leaf.reshape(*sides, *shape), (layout.rows, layout.columns, *shape))
-            for leaf in leaves
-        ]
-        return _of_members([table.reshape(layout.runs, *shape) for table in tables], wave)
+        shape = leaf.shape[sum(side > 1 for side in sides) :]
+        table = np.broadcast_to(leaf.reshape(*sides, *shape), (layout.rows, layout.columns, *shape))
+        return _unpadded(table.reshape(layout.runs, *shape), wave.batches[team])
 
-    return jax.tree.map(by_run, *_axes(batches[0]), *batches)
+    return jax.tree.map(by_run, *_axes(carry), carry)
 
 
-def fetched_log(placed: Log, block: Block, wave: Wave) -> Log:
-    """The log of a wave's runs, with a row for each, and none to spare for rounds or evaluations."""
+def fetched_log(placed: Log, block: Block, wave: Wave, team: int) -> Log:
+    """The log of a team's batch, with a row for each run, and none to spare for rounds or evaluations."""
     layout, rounds, evaluations = wave.layout, block.stops[block.num_stops - 1], block.num_evaluations
-    own = placed._replace(rounds=None, evaluations=None)
-    batches = [fetch(own, layout.devices_of(batch)) for batch in range(layout.width)]
+    log = fetch(placed._replace(rounds=None, evaluations=None), layout.devices_of(team))
 
-    def by_run(used: Any, *leaves: np.ndarray) -> np.ndarray:
-        shape = leaves[0].shape[(layout.rows > 1) + (layout.columns > 1) :]
-        return _of_members([leaf.reshape(layout.runs, *shape)[used] for leaf in leaves], wave)
+    def by_run(tree: Any, *used: slice) -> Any:
+        def rows(leaf: np.ndarray) -> np.ndarray:
+            shape = leaf.shape[(layout.rows > 1) + (layout.columns > 1) :]
+            return _unpadded(leaf.reshape(layout.runs, *shape)[:, *used], wave.batches[team])
 
-    used = Log(None, None, np.s_[:], np.s_[:], np.s_[:, :rounds], np.s_[:, :evaluations])
-    fields = (
-        jax.tree.map(functools.partial(by_run, one), *each) for one, *each in zip(used, *batches, strict=True)
-    )
-    return Log(*fields)._replace(rounds=rounds, evaluations=evaluations)
+        return jax.tree.map(rows, tree)
+
+    tallies, metrics = by_run(log.tallies, slice(rounds)), by_run(log.metrics, slice(evaluations))
+    return Log(rounds, evaluations, by_run(log.trained), by_run(log.health), tallies, metrics)
 
 
-def placed(each: Sequence[Carry], wave: Wave) -> Carry:
-    """The states of a wave's runs, on its devices."""
-    layout, of_number = wave.layout, dict(zip((member.number for member in wave.members), each, strict=True))
+def placed(states: Mapping[int, Carry], wave: Wave) -> Carry:
+    """The states of a wave's runs, by their numbers, on its devices."""
+    layout, like = wave.layout, states[wave.batches[0].table[0].number]
 
     def table(by_row: bool, by_column: bool, *leaves: np.ndarray) -> np.ndarray:
         # A CPU device shares this copy, and the program writes over it.
@@ -71,16 +66,16 @@ def placed(each: Sequence[Carry], wave: Wave) -> Carry:
 
     pieces = [
         jax.tree.map(
-            table, *_axes(each[0]), *(_piece(of_number[m.number], rank, layout.shards) for m in batch)
+            table, *_axes(like), *(_piece(states[m.number], rank, layout.shards) for m in batch.table)
         )
-        for batch in wave.batches
+        for batch in wave.for_each_team(wave.batches)
         for rank in range(layout.team.size)
     ]
     # `place` widens every float to JAX's precision.
     leaves, structure = jax.tree.flatten(place(layout, pieces))
     return jax.tree.unflatten(
         structure,
-        [leaf.astype(was.dtype) for leaf, was in zip(leaves, jax.tree.leaves(each[0]), strict=True)],
+        [leaf.astype(was.dtype) for leaf, was in zip(leaves, jax.tree.leaves(like), strict=True)],
     )
 
 
@@ -110,10 +105,8 @@ def _axes(like: Carry) -> list[Carry]:
     return [jax.tree.broadcast(one, like) for one in marks]
 
 
-def _of_members(batches: list[np.ndarray], wave: Wave) -> np.ndarray:
-    """The batches' rows, joined, without those that only fill a place."""
-    rows = batches[0] if len(batches) == 1 else np.concatenate(batches)
-    return rows if len(rows) == len(wave.places) else rows[wave.places]
+def _unpadded(rows: np.ndarray, batch: Batch) -> np.ndarray:
+    return rows if len(rows) == len(batch.places) else rows[batch.places]
 
 
 def _with_clients(carry: Carry, clients: Any) -> Carry:

@@ -3,7 +3,7 @@
 import dataclasses
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -20,7 +20,7 @@ from fedjax_sim.runner.callbacks import Listener
 from fedjax_sim.runner.history import History
 from fedjax_sim.runner.keeper import Keeper, Snapshot
 from fedjax_sim.runner.pace import Pace
-from fedjax_sim.runner.program import Carry
+from fedjax_sim.runner.program import Block, Carry
 from fedjax_sim.runner.waves import Wave
 from fedjax_sim.stages.plan import Plan
 
@@ -29,11 +29,11 @@ _MAX_GROWTH = 32
 
 
 class Start(NamedTuple):
-    """Where a resumed wave stands. `was_stopped` says which runs a callback left there."""
+    """Where a resumed wave stands: its batches' histories, its runs' states, and which were stopped."""
 
-    history: History
-    carries: list[Carry]
-    was_stopped: np.ndarray
+    histories: list[History]
+    carries: dict[int, Carry]
+    was_stopped: list[np.ndarray]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +68,12 @@ class Driver:
         running = _Running(wave, plans, start, watch)
         if start is not None:
             running.tell(start.was_stopped)
-        rounds = max(1, int(self._work_a_block.get(wave.program, 0) / wave.work))
-        while not running.history.ended:
-            began, before = time.perf_counter(), running.history.round
-            at_a_multiple = running.advance(rounds)
-            speed = max(running.history.round - before, 1) / max(time.perf_counter() - began, 1e-6)
+        work = max(batch.work for batch in wave.batches)
+        rounds = max(1, int(self._work_a_block.get(wave.program, 0) / work))
+        while not running.ended:
+            began = time.perf_counter()
+            taken, at_a_multiple = running.advance(rounds)
+            speed = max(taken, 1) / max(time.perf_counter() - began, 1e-6)
             wishes, stops, due = hosts.gather(
                 int(np.clip(min(speed * BLOCK_SECONDS, rounds * _MAX_GROWTH), 1, program.block_rows(layout))),
                 watch.interrupt.is_set(),
@@ -81,10 +82,11 @@ class Driver:
             rounds = int(wishes.min())
             if stops.any():
                 watch.interrupt.set()
-                running.history.cut_short()
-            elif due[0] and not running.history.ended:
+                for history in running.histories:
+                    history.cut_short()
+            elif due[0] and not running.ended:
                 running.checkpoint()
-        self._work_a_block[wave.program] = rounds * wave.work
+        self._work_a_block[wave.program] = rounds * work
         return running.end()
 
 
@@ -94,64 +96,72 @@ class _Running:
     def __init__(self, wave: Wave, plans: Plan, start: Start | None, watch: Watch) -> None:
         self.wave, self.plans, self.watch, layout = wave, plans, watch, wave.layout
         if start is None:
-            self.history, self.carries = (
-                History(wave.members),
-                program.starter(layout, wave.program.mapped)(plans),
-            )
+            self.histories = [History(batch.members) for batch in wave.batches]
+            self.carries = program.starter(layout, wave.program.mapped)(plans)
         else:
-            self.history, self.carries = start.history, carries.placed(start.carries, wave)
+            self.histories, self.carries = start.histories, carries.placed(start.carries, wave)
         self.nbytes = trees.nbytes(self.carries) * layout.shards // layout.team.size
         # A run that a callback stops goes on in its batch, so the state that it had is kept here.
-        self.stopped: list[tuple[np.ndarray, Carry]] = []
+        self.stopped: list[list[tuple[np.ndarray, Carry]]] = [[] for _ in wave.batches]
 
-    def advance(self, rounds: int) -> bool:
-        """One block. Says whether it brought the runs to a multiple of `checkpoint_every`."""
-        wave, watch, history = self.wave, self.watch, self.history
-        every, done, evaluations = (
-            watch.pace.every if watch.pace else None,
-            history.rounds_done,
-            history.evaluations,
-        )
-        block = history.next_block(rounds, program.block_rows(wave.layout), every, watch.listens)
-        self.carries, logs = program.advancer(wave.layout, wave.program.mapped)(
-            self.plans, self.carries, block
-        )
-        history.record(carries.fetched_log(logs, block, wave))
-        trained = int((history.rounds_done - done).sum())
-        watch.on_rounds(trained)
-        self.tell(history.evaluations > evaluations)
-        return bool(every and trained and history.round % every == 0)
+    @property
+    def ended(self) -> bool:
+        return all(history.ended for history in self.histories)
 
-    def tell(self, has_news: np.ndarray) -> None:
+    def advance(self, rounds: int) -> tuple[int, bool]:
+        """One block. Gives its most rounds, and whether a run came to a multiple of `checkpoint_every`."""
+        wave, watch, layout = self.wave, self.watch, self.wave.layout
+        every, rows = watch.pace.every if watch.pace else None, program.block_rows(layout)
+        blocks = [history.next_block(rounds, rows, every, watch.listens) for history in self.histories]
+        blocks += [Block.of([], 0, rows)] * (layout.width - len(blocks))
+        self.carries, logs = program.advancer(layout, wave.program.mapped)(self.plans, self.carries, blocks)
+        most, at_a_multiple, has_news = 0, False, []
+        for team, history in enumerate(self.histories):
+            done, evaluations = history.rounds_done, history.evaluations
+            if not history.ended:
+                history.record(carries.fetched_log(logs, blocks[team], wave, team))
+            trained = history.rounds_done - done
+            watch.on_rounds(int(trained.sum()))
+            most = max(most, int(trained.max()))
+            at_a_multiple |= bool(every and trained.any() and history.round % every == 0)
+            has_news.append(history.evaluations > evaluations)
+        self.tell(has_news)
+        return most, at_a_multiple
+
+    def tell(self, has_news: list[np.ndarray]) -> None:
         """Hands these runs' last evaluations to the callback, and stops those that it asks to."""
         if not self.watch.listens:
             return
-        listener, history = self.watch.listener, self.history
-        answers = [
-            listener is not None and news and listener.stops(member.number, history.last_row(run))
-            for run, (member, news) in enumerate(zip(self.wave.members, has_news.tolist(), strict=True))
-        ]
+        listener = self.watch.listener
+        for team, (batch, history) in enumerate(zip(self.wave.batches, self.histories, strict=True)):
+            answers = [
+                listener is not None and news and listener.stops(member.number, history.last_row(run))
+                for run, (member, news) in enumerate(zip(batch.members, has_news[team].tolist(), strict=True))
+            ]
+            if len(runs := np.flatnonzero(hosts.gather(*answers)[0])):
+                history.stopped[runs] = True
+                state = carries.fetched(self.carries, self.wave, team)
+                self.stopped[team].append((runs, carries.rows_of(state, runs)))
         if listener is not None and listener.error is not None:
             self.watch.interrupt.set()
-        if len(runs := np.flatnonzero(hosts.gather(*answers)[0])):
-            history.stopped[runs] = True
-            self.stopped.append((runs, carries.rows_of(carries.fetched(self.carries, self.wave), runs)))
 
     def _snapshots(self) -> dict[int, Snapshot]:
-        wave, history, keeps = self.wave, self.history, self.watch.keeper is not None
-        stack = carries.with_rows(carries.fetched(self.carries, wave), self.stopped)
+        return dict(pair for team in range(len(self.histories)) for pair in self._snapshots_of(team))
+
+    def _snapshots_of(self, team: int) -> Iterator[tuple[int, Snapshot]]:
+        wave, members, history = self.wave, self.wave.batches[team].members, self.histories[team]
+        stack = carries.with_rows(carries.fetched(self.carries, wave, team), self.stopped[team])
         state = stack.state._replace(round=cast(Any, history.rounds_done.astype(np.int32)))
-        arrays = as_plain(wave.members[0].experiment.algorithm, state.server, state.clients)
+        arrays = as_plain(members[0].experiment.algorithm, state.server, state.clients)
         arrays["average_params"] = trees.plain(state.average)
-        named = carries.by_name(stack._replace(state=state)) if keeps else {}
-        saved = history.saved() if keeps else [{}] * len(wave.members)
-        rows, complete = stacks.rows_of([arrays, named], len(wave.members)), history.complete().tolist()
-        environment, snapshots = layouts.environment(wave.layout, wave.program.plan), {}
-        for run, (member, outcome) in enumerate(zip(wave.members, history.outcomes(), strict=True)):
+        named = carries.by_name(stack._replace(state=state)) if self.watch.keeper else {}
+        saved = history.saved() if self.watch.keeper else [{}] * len(members)
+        rows, complete = stacks.rows_of([arrays, named], len(members)), history.complete().tolist()
+        environment = layouts.environment(wave.layout, wave.program.plan)
+        for run, (member, outcome) in enumerate(zip(members, history.outcomes(), strict=True)):
             own = {"experiment": member.experiment, "details": member.about.details, **rows[run][0]}
             result = Result(environment=environment, **own, **outcome)
-            snapshots[member.number] = Snapshot(result, rows[run][1], saved[run], complete[run])
-        return snapshots
+            yield member.number, Snapshot(result, rows[run][1], saved[run], complete[run])
 
     def checkpoint(self) -> None:
         assert self.watch.pace is not None
@@ -162,7 +172,7 @@ class _Running:
 
     def end(self) -> dict[int, Result]:
         watch, ended = self.watch, self._snapshots()
-        watch.on_rounds(int((self.history.rounds - self.history.rounds_done).sum()))
+        watch.on_rounds(sum(int((history.rounds - history.rounds_done).sum()) for history in self.histories))
         if watch.keeper is not None and watch.pace is not None:
             watch.keeper.add(ended)
             if watch.pace.is_due(True, self.nbytes):

@@ -127,7 +127,9 @@ def _run(
         keeper.note_plans(waves)
     total = sum(experiment.rounds for experiment in experiments)
     left = sum(member.experiment.rounds for wave in waves for member in wave.members)
-    done = total - left + sum(int(start.history.rounds_done.sum()) for start in starts if start)
+    done = (
+        total - left + sum(int(one.rounds_done.sum()) for start in starts if start for one in start.histories)
+    )
     shown = options.progress if hosts.is_first() and waves else False
     with deferred_interrupt() as interrupt, progress_bar(total, done, shown) as bar:
         pace = Pace(agreed["every"]) if agreed["keeps"] else None

@@ -1,4 +1,4 @@
-"""A wave's runs as the host sees them: which block comes next, and the metrics so far.
+"""A batch's runs as the host sees them: which block comes next, and the metrics so far.
 
 They go through their rounds together, so each array here has a row for each run.
 """
@@ -30,7 +30,7 @@ class History:
     """Keeps totals in 64 bits, and a column only for each evaluation.
 
     Attributes:
-        round, evaluated: the rounds and the evaluations that the wave has gone through.
+        round, evaluated: the rounds and the evaluations that the batch has gone through.
         rounds_done, evaluations: those of each run, which are fewer once it has diverged or was `stopped`.
         notes: sentences to add to each run's own.
     """
@@ -50,6 +50,7 @@ class History:
         for run, member in enumerate(members):
             self._runs_of[member.template].append(run)
         self._epsilons = functools.cache(lambda account, rounds: account.epsilons(np.array(rounds)))
+        self._planned_epsilons = functools.cache(lambda account: account.epsilons(self._planned))
 
     @property
     def going(self) -> np.ndarray:
@@ -67,11 +68,12 @@ class History:
 
         It passes no multiple of `every`, and with `one_evaluation` it ends at the next evaluation.
         """
+        if self.ended:
+            return Block.of([], 0, rows)
         length = min(max_rounds, rows - 1, every - self.round % every if every else rows)
         last = min(self.round + length, int(self._due[self.evaluated if one_evaluation else -1]))
         due = self._due[self.evaluated : np.searchsorted(self._due, last, side="right")]
-        stops = (np.union1d(due, [last]) - self.round).astype(np.int32)
-        return Block(np.pad(stops, (0, rows - len(stops))), np.int32(len(stops)), np.int32(len(due)))
+        return Block.of(np.union1d(due, [last]) - self.round, len(due), rows)
 
     def cut_short(self) -> None:
         """Makes the current round the last, so that at most its evaluation is left."""
@@ -98,8 +100,13 @@ class History:
                 new[name] = np.where(np.arange(count) < reached[:, None], new[name], 0).astype(np.int64)
                 self._totals[name] = np.maximum(new[name].max(1), self._totals.get(name, 0))
             # The version that began a resumed run may have measured other things.
-            unknown = [np.full((len(going), self.evaluated), np.nan)] if self.evaluated else []
-            self._pieces = {name: [*self._pieces.get(name, unknown), values] for name, values in new.items()}
+            shape = len(going), self.evaluated
+            self._pieces = {
+                name: self._pieces.get(name) or [np.full(shape, np.nan)] * bool(self.evaluated)
+                for name in new
+            }
+            for name, values in new.items():
+                self._pieces[name].append(values)
         self.round, self.evaluated = self.round + int(log.rounds), self.evaluated + count
         self.rounds_done, self.evaluations = self.rounds_done + trained, self.evaluations + reached
 
@@ -142,11 +149,7 @@ class History:
             name: self._pieces[name][-1][run, -1].item() for name in self._names(run)
         }
         account = self._members[run].template.books.account
-        return (
-            row
-            if account is None
-            else row | {"epsilon": self._epsilons(account, tuple(self._planned))[place].item()}
-        )
+        return row if account is None else row | {"epsilon": self._planned_epsilons(account)[place].item()}
 
     def restore(self, saved: Sequence[Mapping[str, Any]], healths: Sequence[Health]) -> None:
         """Goes on from what was `saved`, perhaps by experiments with other rounds.

@@ -43,6 +43,13 @@ class Block(NamedTuple):
     num_stops: Any
     num_evaluations: Any
 
+    @classmethod
+    def of(cls, stops: Any, num_evaluations: int, rows: int) -> "Block":
+        """For a log with room for so many rows."""
+        padded = np.zeros(rows, np.int32)
+        padded[: len(stops)] = stops
+        return cls(padded, np.int32(len(stops)), np.int32(num_evaluations))
+
 
 class Evaluations(struct.PyTreeNode):
     """A row for each evaluation, and a column for each name."""
@@ -98,15 +105,18 @@ def starter(layout: Layout, mapped: Mapped) -> Callable[[Plan], Carry]:
 
 
 @functools.cache
-def advancer(layout: Layout, mapped: Mapped) -> Callable[[Plan, Carry, Block], tuple[Carry, Log]]:
-    """Takes each of the layout's batches through a block, updating its state in place."""
+def advancer(layout: Layout, mapped: Mapped) -> Callable[[Plan, Carry, list[Block]], tuple[Carry, Log]]:
+    """Takes each of the layout's batches through its block, updating its state in place."""
     if layout.platform == "cpu":
-        whole = looped(layout, mapped)
-        return lambda plans, carry, block: whole(plans, carry, place(layout, [block] * len(layout.devices)))
+        whole, team = looped(layout, mapped), range(layout.team.size)
+        return lambda plans, carry, blocks: whole(
+            plans, carry, place(layout, [b for b in blocks for _ in team])
+        )
     begin, train, evaluate = stages(layout, mapped)
 
     # A GPU waits for the host at each turn of a loop of unknown length. These calls are only queued.
-    def queued(plans: Plan, carry: Carry, block: Block) -> tuple[Carry, Log]:
+    def queued(plans: Plan, carry: Carry, blocks: list[Block]) -> tuple[Carry, Log]:
+        block = max(blocks, key=lambda one: one.num_stops)  # They are equal, but for those that have ended.
         carry, log = begin(plans, carry)
         for index, rounds in enumerate(np.diff(block.stops[: block.num_stops], prepend=0)):
             for _ in range(rounds):

@@ -50,30 +50,36 @@ def saved_results(earlier: Earlier, experiments: Sequence[Experiment]) -> dict[i
 
 def progress(earlier: Earlier) -> dict[int, Hashable]:
     """For each run that has begun, a value that is equal for those that can go on together."""
-    return {number: progress_of(tree["history"]) for number, tree in earlier.trees.items()}
+    # A run that diverged was saved with the clock and queue that its row went on to.
+    return {
+        number: (progress_of(tree["history"]), bool(tree["carry"].get("health.diverged_round")))
+        for number, tree in earlier.trees.items()
+    }
 
 
 def starts(earlier: Earlier, waves: Sequence[Wave]) -> list[Start | None]:
     """For each wave, where it stands if it has begun. Raises `InputError` if a saved state does not fit."""
-    found: list[Start | None] = []
-    notes = []
-    for wave in waves:
-        numbers = [member.number for member in wave.members]
-        if numbers[0] not in earlier.trees:
-            found.append(None)
-            continue
+    notes: list[str] = []
+    found = [
+        _start(earlier, wave, notes) if wave.members[0].number in earlier.trees else None for wave in waves
+    ]
+    for note in notes[:1]:
+        warnings.warn(note, SimulationWarning, stacklevel=5)
+    return found
+
+
+def _start(earlier: Earlier, wave: Wave, notes: list[str]) -> Start:
+    start, now = Start([], {}, []), layouts.environment(wave.layout, wave.program.plan)
+    for batch in wave.batches:
+        numbers, history = [member.number for member in batch.members], History(batch.members)
         entries, trees = [earlier.entries[n] for n in numbers], [earlier.trees[n] for n in numbers]
-        each, history = (
-            carries.rebuilt((tree["carry"] for tree in trees), wave.program.plan),
-            History(wave.members),
-        )
+        each = carries.rebuilt((tree["carry"] for tree in trees), wave.program.plan)
         history.restore([tree["history"] for tree in trees], [carry.health for carry in each])
-        now = layouts.environment(wave.layout, wave.program.plan)
         for run in np.flatnonzero(history.going):
             if note := layouts.note_on_rounding(entries[run]["environment"], now, history.round):
                 history.notes[run].append(note)
                 notes.append(note)
-        found.append(Start(history, each, np.array([entry["status"] == "stopped" for entry in entries])))
-    for note in notes[:1]:
-        warnings.warn(note, SimulationWarning, stacklevel=5)
-    return found
+        start.histories.append(history)
+        start.carries.update(zip(numbers, each, strict=True))
+        start.was_stopped.append(np.array([entry["status"] == "stopped" for entry in entries]))
+    return start

@@ -1,7 +1,7 @@
 """Sorts runs into batches, each of which a device vmaps, and batches into waves, which go side by side.
 
-A batch is a table of runs that share a program, their large arrays and their local work. The runs of a row
-also share their seed and all else that decides who works when, so that its draws are made once.
+A batch is a table of runs that share a program, their large arrays, their local work and their rounds. The
+runs of a row also share their seed and all else that decides who works when, so that its draws are made once.
 """
 
 import collections
@@ -30,6 +30,7 @@ from fedjax_sim.runner.sizing import load_of
 from fedjax_sim.stages.plan import Plan
 
 T = TypeVar("T")
+Key = Callable[[Member], Hashable]
 # Runs that may share a row, in lists that may share a batch, in lists that may share a wave.
 Sorted = list[list[list[list[Member]]]]
 
@@ -37,6 +38,7 @@ Sorted = list[list[list[list[Member]]]]
 _COLUMN_BYTES, _ROW_BYTES = 2**14, 2**20
 # What starting a round's operations costs on a CPU, and what a row's draws do, as so many runs' work.
 _CPU_OVERHEAD, _DRAWS = 16, 8
+_MOST_SCATTER = 8
 
 
 class _Scope(enum.Enum):
@@ -54,7 +56,7 @@ class _Differing(NamedTuple):
     scopes: list[_Scope]
     nbytes: int
 
-    def key(self, scope: _Scope) -> Callable[[Member], Hashable]:
+    def key(self, scope: _Scope) -> Key:
         """Gives equal values for runs that agree in the arrays of this scope."""
         places = [place for place, own in enumerate(self.scopes) if own is scope]
         return lambda member: tuple(member.numbers[place] for place in places)
@@ -77,35 +79,49 @@ class Program:
 
 
 @dataclasses.dataclass(frozen=True)
-class Wave:
-    """A batch for each team, as its runs row by row. A run that stands there again only fills a place.
+class Batch:
+    """`table` has its runs row by row. One that stands there again only fills a place.
 
     `work` is about how many examples a client goes through in a round.
     """
 
-    program: Program
-    batches: list[list[Member]]
+    table: list[Member]
     work: float
+
+    @functools.cached_property
+    def places(self) -> list[int]:
+        """Where each run first stands."""
+        return sorted(
+            {member.number: place for place, member in reversed(list(enumerate(self.table)))}.values()
+        )
+
+    @functools.cached_property
+    def members(self) -> list[Member]:
+        """Each run once."""
+        return [self.table[place] for place in self.places]
+
+
+@dataclasses.dataclass(frozen=True)
+class Wave:
+    """At most one batch for each team. A team without one holds a copy of the last."""
+
+    program: Program
+    batches: list[Batch]
 
     @property
     def layout(self) -> Layout:
         return self.program.layout
 
-    @functools.cached_property
-    def places(self) -> list[int]:
-        """Where each run first stands, counting through all the batches."""
-        first: dict[int, int] = {}
-        for place, member in enumerate(member for batch in self.batches for member in batch):
-            first.setdefault(member.number, place)
-        return list(first.values())
-
-    @functools.cached_property
+    @property
     def members(self) -> list[Member]:
-        """Each run once."""
-        return [self.batches[place // self.layout.runs][place % self.layout.runs] for place in self.places]
+        return [member for batch in self.batches for member in batch.members]
+
+    def for_each_team(self, each: list[T]) -> list[T]:
+        """A list for the batches, made as long as there are teams."""
+        return _pieces(each, self.layout.width)[0]
 
     def plans(self) -> list[Plan]:
-        """For each batch, one plan whose mapped arrays have an axis of rows, one of columns, or both."""
+        """For each team, one plan whose mapped arrays have an axis of rows, one of columns, or both."""
         program, layout = self.program, self.layout
 
         def stacked(batch: list[Member], place: int, by_row: bool, by_column: bool) -> Any:
@@ -123,10 +139,8 @@ class Wave:
             list(enumerate(zip(*program.mapped, strict=True))),
             jax.tree.structure(program.plan),
         )
-        return [
-            jax.tree.unflatten(structure, [stacked(batch, n, *both) for n, both in flags])
-            for batch in self.batches
-        ]
+        stacks = [[stacked(batch.table, n, *both) for n, both in flags] for batch in self.batches]
+        return self.for_each_team([jax.tree.unflatten(structure, leaves) for leaves in stacks])
 
 
 def plan_waves(
@@ -152,22 +166,27 @@ def plan_waves(
         noise = earlier[number].get("calibration") if earlier else None
         members.append(roster.member(number, experiment, noise and Calibration(**noise)))
 
+    begun, platform = progress or {}, devices.platform_of(wishes.devices)
+
     def clock(member: Member) -> Hashable:
-        return member.experiment.rounds, member.experiment.eval_every, (progress or {}).get(member.number)
+        return member.experiment.rounds, member.experiment.eval_every, begun.get(member.number)
+
+    def company(member: Member) -> Hashable:
+        # The host takes an accelerator's batches through their rounds in step.
+        return member.number in begun if platform == "cpu" else clock(member)
 
     waves: list[Wave] = []
     kept = 0
-    for plan, like in _by_program(members, devices.platform_of(wishes.devices)):
+    for plan, like in _by_program(members, platform):
         load = load_of(plan)
         for group in _grouped(
             like, lambda member: str(earlier[member.number]["layout"]) if earlier else None
         ):
             if left := [member for member in group if member.number not in complete]:
-                saved = earlier[left[0].number]["layout"] if earlier else None
                 differing = _differing(plan, group)
-                runs = _sorted(left, clock, differing)
-                layout = _layout(load, runs, wishes, differing.nbytes)
-                layout = layouts.recalled(saved, layout, load, wishes) if saved else layout
+                runs = _sorted(left, company, clock, differing)
+                saved = earlier[left[0].number]["layout"] if earlier else None
+                layout = _layout(load, runs, wishes, differing.nbytes, saved)
                 waves += _waves(Program(layout, differing.mapped(layout), plan, roster.arrays), runs)
                 kept += len(left) * (load.server + load.num_clients * load.client_state)
         if not wishes.use_all and (len(like) > 1 or useful_devices(load) > 1):
@@ -225,15 +244,16 @@ def _differing(plan: Plan, members: list[Member]) -> _Differing:
     return _Differing(scopes, sum(sizes))
 
 
-def _sorted(members: list[Member], clock: Callable[[Member], Hashable], differing: _Differing) -> Sorted:
-    in_batch, in_row = differing.key(_Scope.BATCH), differing.key(_Scope.ROW)
+def _sorted(members: list[Member], company: Key, clock: Key, differing: _Differing) -> Sorted:
+    arrays, in_row = differing.key(_Scope.BATCH), differing.key(_Scope.ROW)
     return [
-        [_grouped(batch, in_row) for batch in _grouped(wave, in_batch)] for wave in _grouped(members, clock)
+        [_grouped(batch, in_row) for batch in _grouped(wave, lambda member: (clock(member), arrays(member)))]
+        for wave in _grouped(members, company)
     ]
 
 
-def _layout(load: Load, runs: Sorted, wishes: Wishes, stacked: int) -> Layout:
-    """The layout whose batches take the least time in all, counting the places that are only filled."""
+def _layout(load: Load, runs: Sorted, wishes: Wishes, stacked: int, saved: Any) -> Layout:
+    """The `saved` layout, or else the one whose batches take the least time in all, padding included."""
     sizes = [collections.Counter(tuple(sorted(map(len, rows))) for rows in wave) for wave in runs]
 
     def batches(rows: int, columns: int) -> list[int]:
@@ -252,7 +272,16 @@ def _layout(load: Load, runs: Sorted, wishes: Wishes, stacked: int) -> Layout:
 
     is_single = all(lengths == (1,) for wave in sizes for lengths in wave)
     shape = (1, 1) if is_single else min(batch_shapes(load, wishes, stacked), key=cost)
-    return Layout.choose(load, max(batches(*shape)), wishes, *shape)
+    chosen = Layout.choose(load, max(batches(*shape)), wishes, *shape)
+    if saved is None:
+        return chosen
+    recalled = layouts.recalled(saved, chosen, load, wishes)
+    # Runs that were stopped in many different rounds cannot go on together, and would each fill a batch.
+    count = sum(sum(lengths) * times for wave in sizes for lengths, times in wave.items())
+    is_scattered = sum(batches(recalled.rows, recalled.columns)) > _MOST_SCATTER * (
+        count / recalled.runs + recalled.width
+    )
+    return chosen if is_scattered else recalled
 
 
 def _waves(program: Program, runs: Sorted) -> Iterator[Wave]:
@@ -262,11 +291,13 @@ def _waves(program: Program, runs: Sorted) -> Iterator[Wave]:
     for together in runs:
         batches = []
         for rows in together:
-            filled = [piece for row in rows for piece in _pieces(row, layout.columns)]
-            batches += [[member for row in table for member in row] for table in _pieces(filled, layout.rows)]
-        batches.sort(key=lambda batch: (work(batch[0].template), batch[0].number))
-        for some in _pieces(batches, layout.width):
-            yield Wave(program, some, max(work(batch[0].template) for batch in some))
+            for table in _pieces(
+                [piece for row in rows for piece in _pieces(row, layout.columns)], layout.rows
+            ):
+                batches.append(Batch([member for row in table for member in row], work(table[0][0].template)))
+        batches.sort(key=lambda batch: (batch.table[0].experiment.rounds, batch.work, batch.table[0].number))
+        for first in range(0, len(batches), layout.width):
+            yield Wave(program, batches[first : first + layout.width])
 
 
 def _pieces(items: list[T], length: int) -> list[list[T]]:
