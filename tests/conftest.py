@@ -21,7 +21,7 @@ MOSTLY_COMPILING = {
     *("compression_runs", "failures", "fleets", "hosts", "participation", "privacy", "protocols"),
     *("accelerators", "batches", "cpu_cells", "functional", "large_sweeps", "selection"),
     *("resume", "resume_folders", "resume_format", "resume_callbacks", "resume_refusals"),
-    *("storage", "sweeps", "tasks", "theory_constants", "theory_schemes", "transport_runs", "vertical"),
+    *("storage", "sweeps", "tasks", "theory_constants", "theory_schemes", "vertical"),
     *("models", "models_nnx", "pairs", "personal", "studies_personal", "studies", "supervised", "table"),
     "released_results",
 }
@@ -44,6 +44,12 @@ def x64():
     jax.config.update("jax_enable_x64", True)
     yield
     jax.config.update("jax_enable_x64", before)
+
+
+@pytest.fixture
+def unbatched(monkeypatch):
+    """One run on each device at a time, as for a large model, so that a small sweep has several waves."""
+    monkeypatch.setattr("fedjax_sim.engine.layout._CPU_MAX_RUNS", 1)
 
 
 @pytest.fixture(autouse=True)

@@ -228,9 +228,11 @@ def test_contenders_past_the_budget_are_ended_or_never_started():
     assert "\n".join(accelerator.table(rows)).count("out of time") == len(jobs) + 1
 
 
-def test_a_baseline_is_the_package_that_is_timed(tmp_path, capfd):
+def test_a_baseline_is_the_package_that_is_timed(tmp_path):
     (tmp_path / "fedjax_sim").mkdir()
-    (tmp_path / "fedjax_sim" / "__init__.py").write_text("raise SystemExit('the baseline was imported')")
+    (tmp_path / "fedjax_sim" / "__init__.py").write_text(
+        "open(__path__[0] + '/imported', 'w').close(); 1 / 0"
+    )
     with pytest.raises(ContenderError):
         fresh.twice(fresh.Entry("trials.theory", (S1,), checkout=tmp_path))
-    assert "the baseline was imported" in capfd.readouterr().err
+    assert (tmp_path / "fedjax_sim" / "imported").exists()

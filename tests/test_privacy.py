@@ -117,7 +117,7 @@ def test_an_infinite_epsilon_survives_saving(tmp_path):
 
 def test_a_sweep_of_noise_or_epsilon_shares_one_program_and_plots_against_epsilon():
     experiment = pulled(LENGTHS, CentralDP(), rounds=3)
-    run(experiment)
+    fs.sweep(experiment, {"privacy.noise_multiplier": [1, 3, 5], "privacy.clip_norm": [2, 4]}, devices=1)
     grids = [{"privacy.noise_multiplier": [2, 4], "privacy.clip_norm": [1, 3]}, {"privacy.epsilon": [1, 8]}]
     with counted() as counts:
         runs = fs.sweep(experiment, grids, devices=1)

@@ -32,12 +32,6 @@ PRIVATE = PLAIN.replace(privacy=fs.privacy.CentralDP(epsilon=4, quantile=0.5))
 GRID = {"algorithm.lr": [0.1, 0.05, 0.02]}
 
 
-@pytest.fixture
-def unbatched(monkeypatch):
-    """One run on each device at a time, as for a large model, so that a small sweep has several waves."""
-    monkeypatch.setattr("fedjax_sim.engine.layout._CPU_MAX_RUNS", 1)
-
-
 def needs_its_extras(experiment):
     if experiment.privacy:
         pytest.importorskip("dp_accounting")

@@ -159,7 +159,9 @@ def test_results_are_saved_where_only_the_checkpoint_cannot_be(tmp_path, monkeyp
         assert_same_bits(fs.run(PLAIN, out=tmp_path), result)
 
 
-def test_runs_that_ended_while_the_disk_was_full_are_written_once_there_is_room(tmp_path, monkeypatch):
+def test_runs_that_ended_while_the_disk_was_full_are_written_once_there_is_room(
+    tmp_path, monkeypatch, unbatched
+):
     def make_room(metrics, cell):
         monkeypatch.setattr(ledger, "write_store", store.write_store if cell["seed"] == 2 else no_space)
 

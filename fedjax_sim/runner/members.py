@@ -118,7 +118,7 @@ class Roster:
         leaves, structure = jax.tree.flatten(tree)
         numbers = tuple(map(self._number, leaves))
         form = tuple(
-            () if isinstance(leaf, float) else leaf.shape if np.result_type(leaf).kind == "f" else number
+            () if isinstance(leaf, float) else leaf.shape if _holds_floats(leaf) else number
             for leaf, number in zip(leaves, numbers, strict=True)
         )
         return _Flat(numbers, self._forms.setdefault((structure, form, more), len(self._forms)))
@@ -140,3 +140,7 @@ class Roster:
         candidates.append(len(self.arrays))
         self.arrays.append(leaf)
         return candidates[-1]
+
+
+def _holds_floats(leaf: Any) -> bool:
+    return hasattr(leaf, "dtype") and leaf.dtype.kind == "f"
