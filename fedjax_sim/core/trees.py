@@ -119,6 +119,12 @@ def joined(first: T, second: T) -> T:
     return jax.tree.map(lambda a, b: b if a is None else a, first, second, is_leaf=lambda node: node is None)
 
 
+def is_mapped(axes: Any, tree: T) -> T:
+    """For each leaf, whether `vmap`'s `axes` map it. They are a prefix of the tree, each 0 or None."""
+    marks = jax.tree.map(lambda axis: axis == 0, axes, is_leaf=lambda axis: axis is None)
+    return jax.tree.broadcast(marks, tree)
+
+
 def over_lanes(lanes: int) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """`jax.vmap`, except that a single lane is left unbatched, which keeps XLA's fastest kernels."""
 

@@ -43,8 +43,7 @@ def vmap(function: Callable[..., Any], in_axes: Any, out_axes: Any, axis_size: i
     """As `jax.vmap`, for axes that are 0 or None."""
 
     def flags(axes: Any, tree: Any) -> list[bool]:
-        marks = jax.tree.map(lambda axis: axis == 0, axes, is_leaf=lambda axis: axis is None)
-        return jax.tree.leaves(jax.tree.broadcast(marks, tree))
+        return jax.tree.leaves(trees.is_mapped(axes, tree))
 
     def mapped(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.vector import Vector
 from fedjax_sim.engine.placement import fetch, place
@@ -79,7 +80,7 @@ def placed(states: Mapping[int, Carry], wave: Wave) -> Carry:
     )
 
 
-def rows_of(stack: Carry, runs: np.ndarray) -> Carry:
+def copied_rows(stack: Carry, runs: np.ndarray) -> Carry:
     """A copy of some runs' rows."""
     return jax.tree.map(lambda rows: rows[runs], stack)
 
@@ -98,11 +99,7 @@ def with_rows(stack: Carry, changes: Sequence[tuple[np.ndarray, Carry]]) -> Carr
 
 def _axes(like: Carry) -> list[Carry]:
     """For each array, whether it differs between a batch's rows, and whether between its columns."""
-    marks = (
-        jax.tree.map(lambda axis: axis == 0, carry_axes(of), is_leaf=lambda axis: axis is None)
-        for of in (False, True)
-    )
-    return [jax.tree.broadcast(one, like) for one in marks]
+    return [trees.is_mapped(carry_axes(of_columns), like) for of_columns in (False, True)]
 
 
 def _unpadded(rows: np.ndarray, batch: Batch) -> np.ndarray:

@@ -141,7 +141,7 @@ class _Running:
             if len(runs := np.flatnonzero(hosts.gather(*answers)[0])):
                 history.stopped[runs] = True
                 state = carries.fetched(self.carries, self.wave, team)
-                self.stopped[team].append((runs, carries.rows_of(state, runs)))
+                self.stopped[team].append((runs, carries.copied_rows(state, runs)))
         if listener is not None and listener.error is not None:
             self.watch.interrupt.set()
 
