@@ -12,7 +12,7 @@ from sklearn import metrics
 import fedjax_sim as fs
 from fedjax_sim.algorithms import FedAvg
 from fedjax_sim.tasks.supervised.next_word import WordObjective
-from fedjax_sim.tasks.supervised.objective import area_under_curve
+from fedjax_sim.tasks.supervised.scores import area_under_curve
 from fedjax_sim.tasks.supervised.segmentation import MaskObjective
 from tests.support.problems import (
     THREE,
@@ -37,7 +37,7 @@ def test_auc_equals_scikit_learns_with_ties(seed):
     rng = np.random.default_rng(seed)
     y = rng.random(300) < 0.2
     margins = np.round(rng.normal(size=300) + y)
-    assert area_under_curve(margins, y, ~y) == pytest.approx(metrics.roc_auc_score(y, margins), abs=1e-6)
+    assert area_under_curve(margins, y) == pytest.approx(metrics.roc_auc_score(y, margins), abs=1e-6)
 
 
 @pytest.mark.parametrize("shard", [False, True])

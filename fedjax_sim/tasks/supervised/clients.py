@@ -11,7 +11,6 @@ from optax.tree_utils import tree_add
 from fedjax_sim.core import tracing, trees
 from fedjax_sim.core.problem import Team
 from fedjax_sim.models.network import Weights
-from fedjax_sim.tasks.supervised.objective import area_under_curve
 from fedjax_sim.tasks.supervised.problem import SupervisedProblem, as_validation
 
 _NARROWEST = 16
@@ -55,12 +54,10 @@ class Scores(NamedTuple):
         return metrics if self.tallies is None else metrics | self._tested(problem)
 
     def _tested(self, problem: Any) -> dict[str, jax.Array]:
-        metrics = problem.goal.scores(jax.tree.map(jnp.sum, self.tallies))
         rows = problem.test_holders.index[: problem.test_holders.seen]
-        labels, margins, outputs = trees.take((problem.test[1], self.margins, self.outputs), rows)
-        if margins is not None:
-            metrics["test_auc"] = area_under_curve(margins, labels == 1, labels == 0)
-        return metrics if outputs is None else problem.goal.whole_scores(outputs, labels) | metrics
+        return problem.goal.metrics_of(
+            self.tallies, *trees.take((self.margins, self.outputs, problem.test[1]), rows)
+        )
 
 
 def score_clients(

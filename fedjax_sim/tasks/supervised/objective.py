@@ -11,7 +11,7 @@ from flax import struct
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.problem import static
-from fedjax_sim.tasks.supervised.scores import SCORES, Answers
+from fedjax_sim.tasks.supervised.scores import SCORES, Answers, area_under_curve
 
 Tallies = dict[str, Any]
 OfExample = Callable[[Any, Any], Any]
@@ -94,6 +94,13 @@ class Objective(struct.PyTreeNode, kw_only=True):
         own = {name: sums[f"own {name}"] / sums["examples"] for name, _ in self.metrics}
         scores = {"loss": sums["loss"] / sums["examples"], **self.ratios(sums), **own}
         return {f"test_{name}": value for name, value in scores.items()}
+
+    def metrics_of(self, tallies: Tallies, margins: Any, outputs: Any, y: jax.Array) -> Tallies:
+        """All metrics of a test set. `margins` and `outputs` are None where no score needs them."""
+        metrics = self.scores(jax.tree.map(jnp.sum, tallies))
+        if margins is not None:
+            metrics["test_auc"] = area_under_curve(margins, y == 1)
+        return metrics if outputs is None else self.whole_scores(outputs, y) | metrics
 
 
 def _of_each(function: OfExample, name: str, outputs: jax.Array, y: jax.Array) -> jax.Array:
@@ -180,11 +187,3 @@ class ClassObjective(Objective, kw_only=True):
     def margins(self, outputs: jax.Array) -> jax.Array | None:
         scores = self.class_scores(outputs)
         return scores[:, 1] - scores[:, 0] if self.classes == 2 and not self.places else None
-
-
-def area_under_curve(margins: jax.Array, positive: jax.Array, negative: jax.Array) -> jax.Array:
-    """The chance that a positive example outranks a negative one, with a tie as half. NaN without both."""
-    below = jnp.sort(jnp.where(negative, margins, jnp.inf))
-    ranks = jnp.searchsorted(below, margins, side="left") + jnp.searchsorted(below, margins, side="right")
-    shares = jnp.where(positive, ranks.astype(float) / (2 * negative.sum()), 0)
-    return shares.sum() / positive.sum()

@@ -20,7 +20,7 @@ from fedjax_sim.core.streams import Stream
 from fedjax_sim.engine.rewriting import mappable
 from fedjax_sim.models.network import Layer, Network, Seen, Training, Weights, could_be_tokens
 from fedjax_sim.tasks.examples import ExampleProblem
-from fedjax_sim.tasks.supervised.objective import Objective, area_under_curve
+from fedjax_sim.tasks.supervised.objective import Objective
 
 
 class Holders(struct.PyTreeNode):
@@ -180,10 +180,7 @@ class SupervisedProblem(ExampleProblem, kw_only=True):
         """The metrics on the whole test set."""
         labels, team = self.test[1], dataclasses.replace(team, rows=self.shape.rows)
         tallies, margins, outputs = team.map_rows(functools.partial(self.tested, params), len(labels))
-        metrics = self.goal.scores(jax.tree.map(jnp.sum, tallies))
-        if margins is not None:
-            metrics["test_auc"] = area_under_curve(margins, labels == 1, labels == 0)
-        return metrics if outputs is None else self.goal.whole_scores(outputs, labels) | metrics
+        return self.goal.metrics_of(tallies, margins, outputs, labels)
 
     def tested(self, params: Any, rows: jax.Array) -> tuple[dict[str, jax.Array], Any, Any]:
         """Some test examples' tallies, their margins, and their outputs if a `whole` score needs them."""

@@ -57,32 +57,44 @@ class Answers(NamedTuple):
         ratios = tops / self.xp.where(bottoms > 0, bottoms, 1)
         return self.xp.where(bottoms > 0, ratios, 0).sum() / (bottoms > 0).sum()
 
-    def ranked(self) -> tuple[Any, Any, Any]:
-        """Each column from its best rank down: the truth, and how many rank above a row, and no lower."""
-        xp, places = self.xp, np.arange(len(self.truth))[:, None]
-        order = xp.argsort(-self.log_odds, axis=0)
-        truth, keys = (xp.take_along_axis(each, order, 0) for each in (self.truth, self.log_odds))
-        is_first = (keys != xp.roll(keys, 1, 0)) | (places == 0)
-        above = xp.maximum.accumulate(xp.where(is_first, places, 0), 0)
-        ends = xp.where(xp.roll(is_first, -1, 0), places + 1, len(places))
-        return truth.astype(float), above, xp.minimum.accumulate(ends[::-1], 0)[::-1]
+    def mean_of(self, score: Callable[[Any, Any], Any], is_scored: Any) -> Any:
+        """The mean of `score(log_odds, truth)` over the marked columns."""
+        columns = self.log_odds.T, self.truth.T
+        if self.xp is jnp:
+            return self.mean(jax.vmap(score)(*columns), is_scored)
+        with np.errstate(invalid="ignore"):
+            return self.mean(np.array(list(map(score, *columns))), is_scored)
 
 
 def _xp(array: Any) -> Any:
     return jnp if isinstance(array, jax.Array) else np
 
 
+def _below(margins: Any, counted: Any, *sides: str) -> list[Any]:
+    """How many of the counted examples rank below each one, with its ties for the side "right"."""
+    xp = _xp(margins)
+    ordered = xp.sort(xp.where(counted, margins, np.inf))
+    return [xp.searchsorted(ordered, margins, side=side).astype(float) for side in sides]
+
+
+def area_under_curve(margins: Any, positive: Any) -> Any:
+    """The chance that a positive example outranks a negative one, with a tie as half. NaN without both."""
+    shares = sum(_below(margins, ~positive, "left", "right")) / (2 * (~positive).sum())
+    return _xp(margins).where(positive, shares, 0).sum() / positive.sum()
+
+
+def _average_precision(margins: Any, positive: Any) -> Any:
+    (missed,), (passed_over,) = _below(margins, positive, "left"), _below(margins, True, "left")
+    precisions = (positive.sum() - missed) / (len(margins) - passed_over)
+    return _xp(margins).where(positive, precisions, 0).sum() / positive.sum()
+
+
 def _auc(answers: Answers) -> Any:
-    (truth, above, through), xp = answers.ranked(), answers.xp
-    false = xp.concatenate([0 * truth[:1], (1 - truth).cumsum(0)])
-    outranked = false[-1] - (xp.take_along_axis(false, above, 0) + xp.take_along_axis(false, through, 0)) / 2
-    return answers.mean((truth * outranked).sum(0), truth.sum(0) * false[-1])
+    return answers.mean_of(area_under_curve, answers.truth.any(0) & ~answers.truth.all(0))
 
 
 def _auprc(answers: Answers) -> Any:
-    truth, _, through = answers.ranked()
-    precisions = answers.xp.take_along_axis(truth.cumsum(0), through - 1, 0) / through
-    return answers.mean((truth * precisions).sum(0), truth.sum(0))
+    return answers.mean_of(_average_precision, answers.truth.any(0))
 
 
 def _balanced_accuracy(answers: Answers) -> Any:
