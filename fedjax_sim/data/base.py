@@ -68,7 +68,9 @@ class Dataset:
         stratify: whether a split takes the same share of each class.
         refit: where `recipe` was fitted, a function from a mask of the training rows to the `x`, `x_test`
             and `recipe` that come of fitting on those alone.
-        public, places: a task's public examples, and where the training rows stood before those were taken.
+        is_fitted_on: that mask, if validation rows are still among the training rows.
+        public, public_groups: a task's public examples, and their groups.
+        places: where the training rows stood before those were taken.
         x_val, y_val, val_clients: a task's validation examples, and who holds each.
     """
 
@@ -87,7 +89,9 @@ class Dataset:
     groups: np.ndarray | None = None
     stratify: bool = False
     refit: Callable[[np.ndarray], dict[str, Any]] | None = None
+    is_fitted_on: np.ndarray | None = None
     public: np.ndarray | None = None
+    public_groups: np.ndarray | None = None
     places: np.ndarray | None = None
     x_val: np.ndarray | None = None
     y_val: np.ndarray | None = None

@@ -164,8 +164,9 @@ def training_rows(dataset: Dataset, kept: np.ndarray) -> Dataset:
     clients = dataset.clients and Assignment.of_owners(
         dataset.clients.owners[kept], dataset.clients.num_clients
     )
-    groups = None if dataset.groups is None else dataset.groups[kept]
-    return dataclasses.replace(dataset, x=dataset.x[kept], y=dataset.y[kept], clients=clients, groups=groups)
+    columns = {name: getattr(dataset, name) for name in ("x", "y", "groups", "is_fitted_on")}
+    rows = {name: column[kept] for name, column in columns.items() if column is not None}
+    return dataclasses.replace(dataset, clients=clients, **rows)
 
 
 def split_clients(
@@ -221,14 +222,27 @@ def with_validation(
     # The test split often has the same seed.
     rng = np.random.default_rng(np.random.SeedSequence(seed, spawn_key=(4,)))
     chosen, notes = _from_each_client(dealt, fraction, rng, "validation")
-    if whole.refit is not None:
+    if whole.refit is not None or dealt.x is not whole.x:  # A partition may fit something too.
         is_fitted_on = np.ones(len(whole.y), bool)
         is_fitted_on[chosen if dealt.places is None else dealt.places[chosen]] = False
-        dealt = deal(dataclasses.replace(whole, **whole.refit(is_fitted_on)))
+        refitted = whole.refit(is_fitted_on) if whole.refit else {}
+        dealt = deal(dataclasses.replace(whole, is_fitted_on=is_fitted_on, **refitted))
     held = training_rows(dealt, chosen)
-    return dataclasses.replace(
+    kept = dataclasses.replace(
         training_rows(dealt, ~chosen), x_val=held.x, y_val=held.y, val_clients=held.clients, notes=notes
     )
+    return _without_public_rows_of(held.groups, kept)
+
+
+def _without_public_rows_of(groups: Any, dataset: Dataset) -> Dataset:
+    """`dataset` with no public example from the groups that are held out."""
+    if dataset.public is None or dataset.public_groups is None:
+        return dataset
+    if not (kept := ~np.isin(dataset.public_groups, groups)).any():
+        raise InputError("Every public example is of a group that is held out for validation; raise public.")
+    note = f"{(~kept).sum():,} of {len(kept):,} public examples are left out, being of validation groups."
+    notes = dataset.notes + (note,) * (not kept.all())
+    return dataclasses.replace(dataset, public=dataset.public[kept], public_groups=None, notes=notes)
 
 
 def encoded_with_test(

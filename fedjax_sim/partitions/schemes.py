@@ -195,7 +195,8 @@ class FeatureSkew(Partition):
         assert dataset.clients is not None
         x, x_test, rng = dataset.x, dataset.x_test, self._rng(2)
         dtype: type = np.float64 if x.dtype == np.float64 else np.float32
-        scales: np.ndarray = (self.shift * x.std(axis=0, dtype=np.float64)).astype(dtype)
+        known = x if dataset.is_fitted_on is None else x[dataset.is_fitted_on]
+        scales: np.ndarray = (self.shift * known.std(axis=0, dtype=np.float64)).astype(dtype)
         offsets = scales * rng.standard_normal((self.num_clients, *scales.shape), np.float32)
 
         def shifted(rows: np.ndarray, owners: np.ndarray) -> np.ndarray:

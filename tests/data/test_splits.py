@@ -127,6 +127,11 @@ TASKS = {
     "pooled": lambda frame: fs.tasks.Classification(data=table_of(frame)),
     "by client": lambda frame: fs.tasks.Classification(data=table_of(frame, scale="client"), public=20),
     "dealt": lambda frame: fs.tasks.Classification(data=table_of(frame), partition=fs.partitions.Dirichlet()),
+    "shifted": lambda frame: fs.tasks.Classification(
+        data=fs.data.Arrays(x=frame[["v"]].to_numpy(), y=frame["ill"].to_numpy(), test_fraction=0.2),
+        partition=fs.partitions.FeatureSkew(),
+        public=20,
+    ),
     "logistic": lambda frame: fs.tasks.Logistic(data=table_of(frame), l2=0.1),
     "vertical": lambda frame: fs.tasks.Vertical(
         parties=[frame[["id", "v"]], frame[["id", "ill", "word"]]], label="ill", matching="plain"
@@ -150,6 +155,15 @@ def test_no_validation_row_reaches_training_or_fitted_scaling(name):
             for field in "x", "x_test", "public":
                 np.testing.assert_array_equal(getattr(after, field), getattr(before, field))
     assert edited >= 2
+
+
+def test_no_public_example_is_of_a_validation_group():
+    data = numbered(200, np.random.default_rng(0), groups=np.arange(200) // 5, clients=np.arange(200) // 50)
+    task = fs.tasks.Classification(data=data, public=40)
+    offered, tuned = rows_of(task.dataset().public), task.replace(validation_fraction=0.3).dataset()
+    kept = offered[~np.isin(offered // 5, rows_of(tuned.x_val) // 5)]
+    assert 0 < len(kept) < 40 and rows_of(tuned.public).tolist() == kept.tolist()
+    assert tuned.notes[-1].startswith(f"{40 - len(kept)} of 40 public examples are left out")
 
 
 def test_no_validation_row_reaches_the_labels_scaling_or_the_vocabulary():

@@ -358,8 +358,13 @@ def _split_public(dataset: Dataset, public: int | None) -> Dataset:
         )
     owners = None if dataset.clients is None else dataset.clients.owners
     taken = held_out_rows(len(dataset.y), owners, public / len(dataset.y), 1)
-    examples = dataset.x[np.random.default_rng(0).permutation(np.flatnonzero(taken))]
-    return dataclasses.replace(training_rows(dataset, ~taken), public=examples, places=np.flatnonzero(~taken))
+    rows = np.random.default_rng(0).permutation(np.flatnonzero(taken))
+    return dataclasses.replace(
+        training_rows(dataset, ~taken),
+        public=dataset.x[rows],
+        public_groups=None if dataset.groups is None else dataset.groups[rows],
+        places=np.flatnonzero(~taken),
+    )
 
 
 @functools.lru_cache(maxsize=8)
