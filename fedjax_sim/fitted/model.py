@@ -10,13 +10,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from optax.tree_utils import tree_cast
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.programs import Program, one_call
 from fedjax_sim.data.columns import unpacked
 from fedjax_sim.fitted import export
-from fedjax_sim.models.network import Model, Weights
+from fedjax_sim.models.network import Model, Network, Weights, Wrapper
 from fedjax_sim.tasks.supervised.base import Supervised
 from fedjax_sim.tasks.supervised.schema import Schema
 
@@ -43,9 +44,37 @@ class FittedModel:
     def _meaning(self) -> dict[str, Any]:
         return self._schema.meaning()
 
+    @property
+    def _plain(self) -> Network:
+        """The network that takes the whole weights."""
+        network = self._problem.networks[0]
+        while isinstance(network, Wrapper):
+            network = network.inner
+        return network
+
     @functools.cached_property
     def _whole(self) -> Weights:
-        return self._problem.networks[0].whole(self._weights)
+        whole = self._problem.networks[0].whole(self._weights)
+        if any(start.has_lora and start._has_user_code for start in self._task._starts):
+            self._require_same_outputs(whole)
+        return whole
+
+    def _require_same_outputs(self, whole: Weights) -> None:
+        """LoRA adds to a layer's outputs, which merging matches only if nothing else touches its kernel."""
+        plain, rng = self._plain, np.random.default_rng(0)
+        x = jax.tree.map(
+            lambda one: rng.uniform(0, 2, (2, *one.shape[1:])).astype(one.dtype),
+            unpacked(self._schema.example),
+        )
+        with one_call():
+            adapted = _outputs(self._problem, self._weights, x)
+            merged = _outputs(self._problem.replace(networks=(plain,)), tree_cast(whole, float), x)
+        if abs(merged - adapted).max() > 1e-3 * abs(adapted).max():
+            raise InputError(
+                f"Merging LoRA would change the outputs of {plain.name}, which normalises an adapted kernel "
+                "or uses it outside its layer; leave that layer out of targets, or use predict and "
+                "result.params."
+            )
 
     @property
     def params(self) -> Any:
@@ -112,7 +141,7 @@ class FittedModel:
 
     def as_nnx(self) -> Any:
         """For a model that was given in NNX: a new module with these weights, in evaluation mode."""
-        return self._problem.networks[0].as_nnx(jax.tree.map(jnp.asarray, self._weights))
+        return self._plain.as_nnx(jax.tree.map(jnp.asarray, self._whole))
 
     def __repr__(self) -> str:
         return f"FittedModel({self._problem.networks[0].name}, {trees.count(self.params):,} parameters)"

@@ -174,9 +174,6 @@ class Wrapper(Network, kw_only=True):
     def layers(self, key: jax.Array, x: jax.Array) -> set[Layer]:
         return self.inner.layers(key, x)
 
-    def as_nnx(self, weights: Weights) -> Any:
-        return self.inner.as_nnx(self._inner_weights(weights))
-
     def whole(self, weights: Weights) -> Weights:
         return self.inner.whole(self._inner_weights(weights))
 

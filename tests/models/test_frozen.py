@@ -69,14 +69,25 @@ def test_a_head_trains_as_a_numpy_loop_on_frozen_features_and_alone_is_sent_and_
     np.testing.assert_allclose(model.predict(X, probabilities=True), special.softmax(ones @ w, 1), atol=1e-5)
 
 
-@pytest.mark.parametrize("dtype", [np.float16, jnp.bfloat16])
-def test_a_trunk_keeps_its_type_and_bits_under_noise_compression_and_a_server_optimiser(dtype):
+DECAYING = fs.optimizers.Optax(name="adamw", options={"weight_decay": 0.5})
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "dtype", "parts"),
+    [
+        (fs.algorithms.FedAdam(), np.float16, {"privacy": fs.privacy.LocalDP(noise_multiplier=1)}),
+        (fs.algorithms.FedYogi(), jnp.bfloat16, {"compression": fs.compression.TopK()}),
+        (fs.algorithms.FedAdagrad(), np.float16, {"privacy": fs.privacy.CentralDP(noise_multiplier=1)}),
+        (fs.algorithms.FedAvgM(), jnp.bfloat16, {"compression": fs.compression.Sign()}),
+        (fs.algorithms.FedAvg(server_optimizer=DECAYING, server_lr=0.1), np.float16, {}),
+    ],
+)
+def test_a_trunk_keeps_its_type_and_bits_under_noise_compression_decay_and_server_optimisers(
+    algorithm, dtype, parts
+):
     trunk = jax.tree.map(lambda leaf: leaf.astype(dtype), FIRST["hidden_0"])
-    tuned = experiment(fs.algorithms.FedAdam(), init=FIRST | {"hidden_0": trunk}, trainable="output", l2=0.1)
-    parts = (
-        {"privacy": fs.privacy.LocalDP(noise_multiplier=1)}
-        if dtype == np.float16
-        else {"compression": fs.compression.TopK()}
+    tuned = experiment(
+        algorithm.replace(weight_decay=0.1), init=FIRST | {"hidden_0": trunk}, trainable="output", l2=0.1
     )
     result = fs.run(tuned.replace(**parts))
     same_bits(result.model().params["hidden_0"], trunk)
@@ -188,6 +199,20 @@ def test_lora_starts_as_the_base_model_and_merges_into_it(make):
         )
     )
     np.testing.assert_allclose(*map(trees.flat, both(problem, result.params)), atol=1e-5)
+
+
+class Mirrored(nn.Module):
+    @nn.compact
+    def __call__(self, x):
+        layer = nn.Dense(5, name="tied")
+        return nn.Dense(3, name="output")(layer(x) @ layer.variables["params"]["kernel"].T)
+
+
+def test_lora_is_not_merged_into_a_kernel_that_is_also_used_outside_its_layer():
+    result = fs.run(experiment(model=fs.models.LoRA(Mirrored(), 2), init=None))
+    assert result.predict(X).shape == (30,)
+    with pytest.raises(fs.InputError, match="Merging LoRA would change the outputs of Mirrored"):
+        _ = result.model().params
 
 
 @pytest.mark.parametrize("freeze_first", [False, True])
