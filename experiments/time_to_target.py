@@ -12,7 +12,7 @@ from experiments import figure
 from fedjax_sim.participation import Full, Uniform
 from fedjax_sim.protocols import Asynchronous, Synchronous, Tiered
 
-CLIENTS, EXAMPLES, SLOW_CLASS = 200, 12_000, 6
+CLIENTS, EXAMPLES, SLOW_CLASS = 200, 14_400, 6
 TARGET, HORIZON = 0.75, 1000
 LR, STEP_SIZES = "algorithm.lr", (0.1, 0.3, 1.0, 3.0)
 # Each keeps 25 clients at work, and has enough rounds to pass the horizon.
@@ -48,16 +48,18 @@ def make(
         for name, (protocol, participation, rounds) in DESIGNS.items()
     }
     runs = fs.sweep(named, {LR: lrs}, seeds=seeds)
-    best = runs.best(LR, "test_accuracy", target=target, x="time")
+    best = runs.best(LR, "val_accuracy", target=target, x="time")
     curves = best.to_dataframe().query(f"0 < time <= {HORIZON}")
     ends = curves[curves["time"] >= curves.groupby("experiment")["time"].transform("max") / 2]
     table = best.rounds_to_target("test_accuracy", target, x="time")[
         ["experiment", LR, "time_mean", "time_sd"]
     ]
     table = table.join(ends.groupby("experiment")[["test_accuracy", "slow_accuracy"]].mean(), "experiment")
-    tuning = runs.rounds_to_target("test_accuracy", target, x="time")
+    tuning = runs.rounds_to_target("val_accuracy", target, x="time")
     wide = tuning.pivot(index="experiment", columns=LR, values="time_mean").round(1).to_string(na_rep="-")
-    summary = f"Seconds to {target:.0%}:\n{wide}\n\n{table.round(3).to_string(index=False)}"
+    summary = (
+        f"Seconds to {target:.0%} on validation data:\n{wide}\n\n{table.round(3).to_string(index=False)}"
+    )
     return figure.Output(_draw(curves, target), table, summary)
 
 
@@ -69,6 +71,7 @@ def _experiment(path: str | None) -> fs.Experiment:
             x=whole.x[:EXAMPLES], y=whole.y[:EXAMPLES], x_test=whole.x_test, y_test=whole.y_test
         ),
         partition=fs.partitions.Dirichlet(num_clients=CLIENTS, alpha=3, balanced=True),
+        validation_fraction=1 / 6,
         grad_norm=False,
     )
     data = task.dataset()
