@@ -30,7 +30,7 @@ def plot(folders: Sequence[str], given: Mapping[str, Any]) -> str:
     out, y = options.pop("out", "."), options.pop("y", None)
     tuning = {name: options.pop(name) for name in ("last", "maximize") if name in options}
     if best := options.pop("best", None):
-        x = options["x"] if options.get("x") in TOTALS else "round"
+        x = options["x"] if options.get("x") in TOTALS and "target" in options else "round"
         sweep = sweep._regrouped(best).best(best, y, target=options.get("target"), x=x, **tuning)
     elif tuning:
         raise InputError(f"In a plot, --{min(tuning)} only says how to tune; add --best=PATH.")

@@ -1,6 +1,7 @@
 """Where each kind of part goes in an experiment, and which part or user's object a name stands for."""
 
 import collections
+import functools
 import importlib.util
 import pathlib
 import re
@@ -65,10 +66,12 @@ def possible_paths() -> Iterator[tuple[str, Any]]:
         prefix, cls = waiting.popleft()
         for name, hint in hints(cls).items():
             yield prefix + name, hint
-            waiting += [(f"{prefix}{name}.", part) for part in fitting(hint) if part not in seen]
-            seen.update(fitting(hint))
+            new = [part for part in fitting(hint) if part not in seen]
+            waiting += [(f"{prefix}{name}.", part) for part in new]
+            seen.update(new)
 
 
+@functools.cache
 def slots() -> dict[type[Part], list[str]]:
     """Each kind of part, with the paths where it fits. Those that have a flag come first."""
     found: dict[type[Part], list[str]] = {}

@@ -11,7 +11,7 @@ import functools
 import operator
 import re
 import typing
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Literal
 
 import flax.linen as nn
@@ -28,6 +28,9 @@ MAX_DEPTH = 20
 _STRING_OR_BARE = re.compile(r"""('(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")|[^,()\[\]{}=:'"]+""")
 _SAVED_NAME = re.compile(r"^([\w.]+):(?=[^\W\d][\w.]*\s*(\(|$))")
 _WORDS = {"none": None, "null": None, "true": True, "false": False}
+
+# Gives further arguments for a part that cannot be made from its own text alone.
+More = Callable[[type[Part]], Mapping[str, Any]] | None
 
 
 class Source:
@@ -101,12 +104,12 @@ def _is_too_deep(root: ast.expr) -> bool:
     return bool(level)
 
 
-def read(text: str, hint: Any) -> Any:
-    """The value that `text` describes."""
+def read(text: str, hint: Any, more: More = None) -> Any:
+    """The value that `text` describes. `more` is for that value itself, and not for the parts in it."""
     if _is_only_text(hint) and not text.lstrip().startswith(("'", '"')) and text.strip():
         return None if text.strip().lower() == "none" else text.strip()
     source = Source(text)
-    return value_of(source.root, hint, source)
+    return value_of(source.root, hint, source, more)
 
 
 def union(choices: Iterable[Any]) -> Any:
@@ -127,11 +130,11 @@ def entry_hint(hint: Any) -> Any:
     return union(found or [hint])
 
 
-def value_of(node: ast.expr, hint: Any, source: Source) -> Any:
+def value_of(node: ast.expr, hint: Any, source: Source, more: More = None) -> Any:
     """The value of one node of `source`."""
     match node:
         case ast.Constant(str() | bool() | None as value):
-            return _word(value, hint) if isinstance(value, str) and _is_only_parts(hint) else value
+            return _word(value, hint, more) if isinstance(value, str) and _is_only_parts(hint) else value
         case ast.Constant(int() | float() as number) if not _is_only_text(hint):
             return number
         case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, ast.Constant(int() | float() as number)):
@@ -148,10 +151,10 @@ def value_of(node: ast.expr, hint: Any, source: Source) -> Any:
             given = _by_name([keyword.arg for keyword in keywords], [keyword.value for keyword in keywords])
             if _dotted_name(function) == "dict" and not positional:
                 return {key: value_of(item, entry_hint(hint), source) for key, item in given.items()}
-            return _call(node, given, hint, source)
+            return _call(node, given, hint, source, more)
         case ast.Attribute() if (name := _dotted_name(node)) and str not in slots.kinds(hint):
-            return _named(name, hint)
-    return _word(source.text(node), hint)
+            return _named(name, hint, more)
+    return _word(source.text(node), hint, more)
 
 
 def _is_only_text(hint: Any) -> bool:
@@ -164,7 +167,7 @@ def _is_only_parts(hint: Any) -> bool:
     )
 
 
-def _word(word: str, hint: Any) -> Any:
+def _word(word: str, hint: Any, more: More) -> Any:
     kinds = slots.kinds(hint)
     choices = [choice for k in kinds if typing.get_origin(k) is Literal for choice in typing.get_args(k)]
     if word.lower() in choices:
@@ -173,16 +176,16 @@ def _word(word: str, hint: Any) -> Any:
         return _WORDS[word.lower()]
     is_part = any(word.lower() == cls.__name__.lower() for cls in slots.fitting(hint))
     if is_part or (_is_only_parts(hint) and word[:1].isalpha()):
-        return _named(word, hint)
+        return _named(word, hint, more)
     if any((typing.get_origin(kind) or kind) is collections.abc.Callable for kind in kinds):
         raise InputError(f"{brief(word)} names no function; give its import path, as in my_file.my_function.")
     return word
 
 
-def _named(name: str, hint: Any) -> Any:
+def _named(name: str, hint: Any, more: More) -> Any:
     """What a name stands for. A part's or a module's name stands for its call with no arguments."""
     found = slots.find(name, hint)
-    return _construct(found, [], {}) if _may_be_called(found) else found
+    return _construct(found, [], {}, more) if _may_be_called(found) else found
 
 
 def _by_name(keys: Sequence[str | None], items: Sequence[ast.expr]) -> dict[str, ast.expr]:
@@ -200,7 +203,7 @@ def _may_be_called(found: Any) -> bool:
     return isinstance(found, type) and (issubclass(found, Part | nn.Module) or is_nnx(found))
 
 
-def _call(call: ast.Call, given: dict[str, ast.expr], hint: Any, source: Source) -> Any:
+def _call(call: ast.Call, given: dict[str, ast.expr], hint: Any, source: Source, more: More) -> Any:
     cls: Any = slots.find(path, hint) if (path := _dotted_name(call.func)) else None
     if not _may_be_called(cls):
         raise InputError(
@@ -217,10 +220,17 @@ def _call(call: ast.Call, given: dict[str, ast.expr], hint: Any, source: Source)
         if name not in known:
             raise InputError(f"{cls.__name__} has no argument {name!r}; {suggest(name, known)}")
     arguments = {name: value_of(item, known[name], source) for name, item in given.items()}
-    return _construct(cls, [value_of(item, Any, source) for item in call.args], arguments)
+    return _construct(cls, [value_of(item, Any, source) for item in call.args], arguments, more)
 
 
-def _construct(cls: Any, positional: Sequence[Any], arguments: dict[str, Any]) -> Any:
+def _construct(cls: Any, positional: Sequence[Any], arguments: dict[str, Any], more: More) -> Any:
+    if issubclass(cls, Part):
+        try:
+            return cls(*positional, **arguments)
+        except InputError:
+            if not (more and (further := more(cls))):
+                raise
+        return cls(*positional, **{**arguments, **further})
     if is_nnx(cls):
         if positional:
             raise InputError(f"A flag gives {cls.__name__} its arguments by name; write name=value for each.")
@@ -228,6 +238,4 @@ def _construct(cls: Any, positional: Sequence[Any], arguments: dict[str, Any]) -
     try:
         return cls(*positional, **arguments)
     except TypeError as error:
-        if issubclass(cls, Part):
-            raise
         raise InputError(f"Cannot make {cls.__name__} ({error}); correct its arguments.") from error

@@ -207,6 +207,9 @@ def test_a_config_keeps_its_precision(command):
         ("run --model=flax.linen.Dense", "Cannot make Dense"),
         ("run --metrics={n:norm}", "import path"),
         ("run --task=RandomQuadratic --data=Digits", "RandomQuadratic has no data slot"),
+        ("run --task=Regression", "error: --task: Regression needs the argument data"),
+        ("run --task=Regression --data=Digitz", "error: --data: There is no part 'Digitz'"),
+        ("run --task=Regression --data=a.csv", "error: --data: A table needs its label"),
         ("run --set=algorithm.lr", "give a path and ="),
         ("run --set=algorithm.optimzer='Adam(b1=0)'", "did you mean 'algorithm.optimizer'?"),
         ("run --sweep=seed=1,2", "fedjax-sim sweep"),
@@ -339,14 +342,15 @@ def test_ctrl_c_and_sigterm_keep_the_rounds_done(number, status):
     assert out.endswith(b"Saved in a\n")
 
 
-def test_list_into_a_closed_pipe_is_quiet_and_leaves_jax_and_absl_alone():
+def test_list_into_a_closed_pipe_is_quiet_and_leaves_jax_absl_pandas_and_matplotlib_alone():
     # XLA_FLAGS has its way only if `list` started no backend, and if the command then respects it.
     done = python(
-        "import os, absl.flags, jax\n"
+        "import os, sys, absl.flags, jax\n"
         "from fedjax_sim.cli import flags, main, slots\n"
         "reader, writer = os.pipe(); os.close(reader); os.dup2(writer, 1)\n"
         "assert main.main(['list']) == 0 and main.main(['list', 'FedAvg']) == 0\n"
         "assert not {*flags.OPTIONS, *slots.flag_paths()} & set(absl.flags.FLAGS)\n"
+        "assert not {'pandas', 'matplotlib'} & set(sys.modules)\n"
         "os.environ['XLA_FLAGS'] = '--xla_force_host_platform_device_count=11'\n"
         "with main.configured_jax(None, False): assert jax.device_count('cpu') == 11\n"
     )

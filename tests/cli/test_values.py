@@ -146,6 +146,30 @@ def test_changes_are_made_together_whatever_their_order():
     )
 
 
+@pytest.mark.parametrize("task", ["NextWord", "Regression", "Segmentation", "MultiLabel", "Logistic(l2=0.1)"])
+def test_a_task_that_needs_data_takes_it_from_the_flag(task):
+    name, _, own = task.removesuffix(")").partition("(")
+    whole = experiment(f"--task={name}(data=Npz(path=a), partition=IID, {own})")
+    assert experiment(f"--task={task}", "--data=Npz(path=a)", "--partition=IID") == whole
+    assert experiment("--set=task.data.path=a", "--partition=IID", "--data=npz", f"--task={task}") == whole
+
+
+def test_an_axis_may_give_an_argument_that_a_part_needs():
+    logistic = "--task=Logistic", "--data=Digits", "--sweep=task.l2=1,2"
+    assert cells(*logistic) == [{"task.l2": 1}, {"task.l2": 2}]
+    found = cells("--sweep=task.data=Digits,Npz", "--sweep=Npz.path=a,b")
+    assert [cell["task.data"] for cell in found] == [fs.data.Digits(), *(fs.data.Npz(path=p) for p in "ab")]
+    # The second grid's cells would have an l2 that nobody gave them.
+    with pytest.raises(fs.InputError, match="^--task: Logistic needs the argument l2"):
+        cells(*logistic, "--sweep=or", "--sweep=rounds=1")
+
+
+def test_an_axis_for_one_part_is_refused_where_two_axes_have_that_part():
+    both = [f"--sweep=algorithm.{name}=SGD,Adam" for name in ("optimizer", "server_optimizer")]
+    with pytest.raises(fs.InputError, match="on one axis and no other"):
+        cells(*both, "--sweep=Adam.b1=0.5,0.9")
+
+
 @pytest.mark.parametrize(
     ("axis", "expected"),
     [
