@@ -66,8 +66,13 @@ def data_digests(experiments: Sequence[Experiment], known: Mapping[str, np.ndarr
 
     @functools.cache
     def of_task(task: Any) -> dict[str, str]:
-        digest = manifest.digest([of_examples(task.data), *map(_of_array, _holding(task.dataset().clients))])
-        return dict.fromkeys(_sources(task, "task"), digest)
+        dealt = task.dataset()
+        digest = manifest.digest([of_examples(task.data), *map(_of_array, _holding(dealt.clients))])
+        found = dict.fromkeys(_sources(task, "task"), digest)
+        # A data part's groups and strata change which rows are held out, and perhaps nothing else.
+        if dealt.y_val is not None:
+            found["the validation rows"] = manifest.digest([_of_array(dealt.x_val), _of_array(dealt.y_val)])
+        return found
 
     @functools.cache
     def of_weights(task: Task) -> dict[str, str]:

@@ -136,6 +136,19 @@ def test_data_counts_by_its_contents_and_not_by_its_path(tmp_path):
         run("moved.npz", 8)
 
 
+def test_data_that_holds_out_other_validation_rows_is_refused(tmp_path):
+    x, y = np.arange(40.0)[:, None], np.arange(40) % 2
+
+    def run(groups):
+        data = fs.data.Arrays(x=x, y=y, clients=0 * y, x_test=x, y_test=y, groups=groups)
+        task = fs.tasks.Classification(data=data, validation_fraction=0.25)
+        return fs.run(PLAIN.replace(task=task, rounds=0), out=tmp_path)
+
+    run(np.arange(40) // 2)
+    with pytest.raises(fs.InputError, match="validation rows have changed"):
+        run(np.arange(40) % 20)
+
+
 def test_arrays_that_differ_are_shown_by_fingerprint(tmp_path):
     x, y, clients = unequal_clients()
     tasks = [
