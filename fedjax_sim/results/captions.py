@@ -3,10 +3,10 @@
 import itertools
 from collections.abc import Iterable, Sequence
 
-from fedjax_sim.results.described import has_examples, redrawn, value_at
 from fedjax_sim.results.grid import Choice, Grid
 from fedjax_sim.results.plots import layout
 
+INTERRUPTED = "The sweep was interrupted, so runs are short or missing."
 _DRAWS = ("partition", "split")
 
 
@@ -35,17 +35,17 @@ def cost_name(y: str, target: float, x: str, maximize: bool, space: str = " ") -
 
 def what_varied(grid: Grid) -> str:
     """A sentence on what differs between a cell's seeds, if any cell has several."""
-    runs = [cell.results[0] for cell in grid.cells if len(cell.results) > 1]
-    if not runs:
+    cells = [cell for cell in grid.cells if len(cell.results) > 1]
+    if not cells:
         return ""
-    if not any(map(has_examples, runs)):
+    if not any(cell.has_examples for cell in cells):
         return "Seeds vary initial weights, sampling, batches and noise, on a fixed problem."
-    draws = set(map(redrawn, runs))
+    draws = {cell.value_at("redraw") for cell in cells}
     counts = {f"the {name}": sum(name in each for each in draws) for name in _DRAWS}
     always = [name for name, count in counts.items() if count == len(draws)]
     some = [name for name, count in counts.items() if 0 < count < len(draws)]
     never = [name for name, count in counts.items() if not count]
-    is_warm = any(value_at(run, "task.init") is not None for run in runs)
+    is_warm = any(cell.value_at("task.init") is not None for cell in cells)
     weights = "any initial weights that are not given" if is_warm else "initial weights"
     sentence = f"Seeds vary {listed([weights, 'sampling', 'batches', *always])}"
     sentence += f", and in some cells {listed(some)}" * bool(some)
@@ -72,7 +72,7 @@ def how_tuned(grid: Grid, where: str = "in each cell") -> list[str]:
         )
     if unrecorded := [path for path in grid.tuned if not any(path in one.over for one in grid.choices)]:
         # The versions that kept no record had no validation data either.
-        data = ", tuned on test or training data" * any(has_examples(c.results[0]) for c in grid.cells)
+        data = ", tuned on test or training data" * any(cell.has_examples for cell in grid.cells)
         sentences.append(f"{best(unrecorded)} {where}{data}.")
     return sentences
 
@@ -86,4 +86,4 @@ def _criterion(choice: Choice) -> str:
 
 def caption(grid: Grid) -> str:
     """All that a table of the cells has to say."""
-    return " ".join(filter(None, [what_varied(grid), *how_tuned(grid)]))
+    return " ".join(filter(None, [what_varied(grid), *how_tuned(grid), INTERRUPTED * grid.interrupted]))

@@ -1,28 +1,70 @@
-"""Reads and compares runs' experiments by path, also those of saved runs that cannot be rebuilt."""
+"""Reads experiments by path, also saved ones that cannot be rebuilt without a user's code or arrays."""
 
+import dataclasses
 import functools
 import inspect
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
+
+import numpy as np
 
 from fedjax_sim.core import paths
 from fedjax_sim.core.description import Encoder, decode, encode
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part, defined_part, values
-from fedjax_sim.results.grid import Run
-from fedjax_sim.results.unread import UnreadExperiment, UnreadSetting, describe
 from fedjax_sim.storage import manifest
 
-# Where `redraw` copies the experiment's seed.
-_SEEDS = {
-    "partition": ["task.partition.seed"],
-    "split": ["task.validation_seed", "task.data.seed", "task.seed"],
-}
+
+@dataclasses.dataclass(eq=False)
+class UnreadExperiment:
+    """An experiment's description, which is decoded when it is first asked for."""
+
+    description: Any
+    arrays: Mapping[str, np.ndarray]
+    trust_code: bool
+
+    @functools.cached_property
+    def value(self) -> Any:
+        return decode(self.description, self.arrays, self.trust_code)
 
 
-def value_at(run: Run, path: str) -> Any:
+@dataclasses.dataclass(frozen=True)
+class UnreadSetting:
+    """A swept value that is known only by its label in tables."""
+
+    label: str
+    description: Any = dataclasses.field(compare=False)
+
+    def __repr__(self) -> str:
+        return self.label
+
+
+def describe(value: Any, encoder: Encoder, personal: bool = False) -> Any:
+    """`encoder.encode`, except that a stand-in keeps the description that it was loaded with."""
+    if isinstance(value, UnreadExperiment):
+        encoder.arrays.update(value.arrays)
+    if isinstance(value, UnreadExperiment | UnreadSetting):
+        return value.description
+    return encoder.encode(value, personal)
+
+
+def without_data(experiment: Any, with_loss: bool, is_personal: bool, with_init: bool) -> Any:
+    """As much of an experiment as it takes to apply its model. Of a saved one, no more is decoded."""
+    if not isinstance(experiment, UnreadExperiment):
+        return experiment
+    whole = experiment.description
+    stand_ins = getattr(defined_part(whole["task"]["part"]), "stand_ins", {})
+    unused = {"metrics", "scores", *["loss"] * (not with_loss), *["init", "reinit"] * (not with_init)}
+    task = {name: value for name, value in whole["task"].items() if name not in unused} | stand_ins
+    parts = {"part": whole["part"], "task": task, "seed": whole["seed"]}
+    # A user's own algorithm is imported only where it matters.
+    if with_loss or is_personal or ":" not in whole["algorithm"]["part"]:
+        parts["algorithm"] = whole["algorithm"]
+    return decode(parts, experiment.arrays, experiment.trust_code)
+
+
+def value_at(experiment: Any, path: str) -> Any:
     """The value at a path, or None if there is no such path. A label stands for one that is not rebuilt."""
-    experiment = run._experiment
     if not isinstance(experiment, UnreadExperiment):
         return paths.at_path(experiment, path)
     node = _node_at(experiment.description, path)
@@ -32,49 +74,19 @@ def value_at(run: Run, path: str) -> Any:
         return UnreadSetting(_label(node).rpartition(":")[2].rpartition(".")[2], node)
 
 
-def names_at(run: Run, path: str) -> Collection[str]:
+def names_at(experiment: Any, path: str) -> Collection[str]:
     """The names of the arguments of the part at a path, or the keys of the dict there."""
-    if isinstance(run._experiment, UnreadExperiment):
-        return _children(_node_at(run._experiment.description, path))
-    found = paths.at_path(run._experiment, path)
+    if isinstance(experiment, UnreadExperiment):
+        return _children(_node_at(experiment.description, path))
+    found = paths.at_path(experiment, path)
     return values(found) if isinstance(found, Part) else found if isinstance(found, Mapping) else ()
 
 
-def has_examples(run: Run) -> bool:
-    """Whether the task has examples that could be held out, unlike a quadratic."""
-    return "validation_fraction" in names_at(run, "task")
-
-
-def redrawn(run: Run) -> tuple[str, ...]:
-    """What the run's seed draws beside the training."""
-    return tuple(value_at(run, "redraw") or ())
-
-
-def flattened(run: Run, encoder: Encoder) -> dict[str, str]:
-    """A text for each path, which tells values apart. It leaves out the seed, and those that follow it."""
-    found = dict(_flat(describe(run._experiment, encoder), ""))
-    seeds = ["seed", *(path for what in redrawn(run) for path in _SEEDS.get(what, ()))]
-    return {path: text for path, text in found.items() if path not in seeds or text != found["seed"]}
-
-
-def differing(experiments: Iterable[Mapping[str, str]]) -> list[str]:
-    """The paths at which some of the flattened experiments that have them disagree."""
-    seen: dict[str, set[str]] = {}
-    for experiment in experiments:
-        for path, text in experiment.items():
-            seen.setdefault(path, set()).add(text)
-    return [path for path, texts in seen.items() if len(texts) > 1]
-
-
-def is_within(path: str, others: Iterable[str]) -> bool:
-    """Whether a path is one of the others, or lies below one."""
-    return any(f"{path}.".startswith(f"{other}.") for other in others)
-
-
-def _flat(node: Any, prefix: str) -> Iterator[tuple[str, str]]:
+def flattened(node: Any, prefix: str = "") -> Iterator[tuple[str, str]]:
+    """Each path in a description, with a text that tells its values apart."""
     for name, child in _children(node).items():
         yield prefix + name, _label(child)
-        yield from _flat(child, f"{prefix}{name}.")
+        yield from flattened(child, f"{prefix}{name}.")
 
 
 def _node_at(description: Any, path: str) -> Any:

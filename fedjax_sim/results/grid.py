@@ -20,8 +20,8 @@ import numpy as np
 from fedjax_sim.core.errors import InputError, suggest
 from fedjax_sim.core.part import Part, fingerprint
 from fedjax_sim.experiment import Experiment
+from fedjax_sim.results.described import UnreadSetting, names_at, value_at
 from fedjax_sim.results.metrics import Metrics, headline, missing_metric
-from fedjax_sim.results.unread import UnreadSetting
 
 _MOST_LISTED = 20
 
@@ -180,6 +180,19 @@ class Cell:
         each = (result.metrics["round"] for result in self.results)
         return functools.reduce(np.intersect1d, {rounds.tobytes(): rounds for rounds in each}.values())
 
+    @property
+    def has_examples(self) -> bool:
+        """Whether the task has examples that could be held out, unlike a quadratic."""
+        return "validation_fraction" in self.names_at("task")
+
+    def value_at(self, path: str) -> Any:
+        """The first run's value at any path, swept or not."""
+        return value_at(self.results[0]._experiment, path)
+
+    def names_at(self, path: str) -> Collection[str]:
+        """The names one step below a path."""
+        return names_at(self.results[0]._experiment, path)
+
     def key(self, paths: Iterable[str]) -> tuple[str, ...]:
         """The labels at some paths."""
         return tuple(map(self.labels.__getitem__, paths))
@@ -223,7 +236,10 @@ class Choice(NamedTuple):
 
 
 class Grid:
-    """Runs by cell, in the order of the sweep. A tuned path has a column, but splits no curves."""
+    """Runs by cell, in the order of the sweep. A tuned path has a column, but splits no curves.
+
+    A sweep that was `interrupted` lacks the runs that had not begun, and so perhaps whole cells.
+    """
 
     def __init__(
         self,
@@ -231,8 +247,10 @@ class Grid:
         settings: Sequence[Mapping[str, Any]],
         tuned: Sequence[str] = (),
         choices: Iterable[Choice] = (),
+        interrupted: bool = False,
     ) -> None:
         self.results = results
+        self.interrupted = interrupted
         self.paths = tuple(settings[0]) if settings else ()
         self.tuned = tuple(tuned)
         self.choices = tuple(dict.fromkeys(choices))

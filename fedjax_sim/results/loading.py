@@ -9,12 +9,11 @@ import numpy as np
 
 from fedjax_sim.core.description import decode
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.results.described import value_at
-from fedjax_sim.results.grid import Choice, below, is_scalar, labels_for
+from fedjax_sim.results.described import UnreadExperiment, UnreadSetting
+from fedjax_sim.results.grid import Choice, abridged, below, is_scalar, labels_for
 from fedjax_sim.results.joining import NAME
 from fedjax_sim.results.result import Result, result_of
 from fedjax_sim.results.sweep import Sweep
-from fedjax_sim.results.unread import UnreadExperiment, UnreadSetting
 from fedjax_sim.storage import checkpoints, folder, manifest
 
 Arrays = Mapping[str, np.ndarray]
@@ -84,12 +83,12 @@ def _joined(saved: Mapping[pathlib.Path, Result | Sweep]) -> Sweep:
         return sweeps[0]
     shared = os.path.commonpath([file.parent.parent for file in saved])
     columns = dict.fromkeys(path for one in sweeps for path in one._grid.paths if path != NAME)
+    by_name = {str(file.parent.relative_to(shared)): one for file, one in zip(saved, sweeps, strict=True)}
     results, settings = [], []
-    for file, sweep in zip(saved, sweeps, strict=True):
-        name = str(file.parent.relative_to(shared))
+    for name, sweep in by_name.items():
         for cell in sweep._grid.cells:
             own = cell.settings
-            values = {p: own[p] if p in own else value_at(cell.results[0], p) for p in columns}
+            values = {p: own[p] if p in own else cell.value_at(p) for p in columns}
             results += [sweep.results[position] for position in cell.positions]
             settings += [{NAME: f"{name}: {own[NAME]}" if NAME in own else name} | values] * len(cell.results)
     varied = {path for one in sweeps for path in one._grid.paths if path not in one.tuned}
@@ -98,8 +97,18 @@ def _joined(saved: Mapping[pathlib.Path, Result | Sweep]) -> Sweep:
         settings=settings,
         status="finished" if all(one.status == "finished" for one in sweeps) else "interrupted",
         tuned=dict.fromkeys(path for one in sweeps for path in one.tuned if path not in varied),
-        choices=[choice for one in sweeps for choice in one._grid.choices],
+        choices=[_limited(choice, by_name) for one in sweeps for choice in one._grid.choices],
     )
+
+
+def _limited(choice: Choice, by_name: Mapping[str, Sweep]) -> Choice:
+    """One folder's choice, which among the others must not speak for those that were not tuned."""
+    limits = []
+    for path, limit in zip(choice.over, choice.limits, strict=True):
+        tuned = [name for name, sweep in by_name.items() if path in sweep.tuned]
+        where = f"{abridged(tuned)} only" * (len(tuned) < len(by_name))
+        limits.append("; ".join(filter(None, [where, limit])))
+    return choice._replace(limits=tuple(limits))
 
 
 def _column(cells: Sequence[Any], path: str, arrays: Arrays, trust_code: bool) -> list[Any]:

@@ -7,12 +7,12 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import InputError, brief, suggest
-from fedjax_sim.results import captions, intervals, markup
-from fedjax_sim.results.described import names_at
+from fedjax_sim.results import captions, markup
 from fedjax_sim.results.grid import Cell
 from fedjax_sim.results.markup import Field, Sheet
 from fedjax_sim.results.pivot import Difference, Pivot
 from fedjax_sim.results.plots import layout
+from fedjax_sim.results.tuning import margin
 
 Format = Literal["text", "markdown", "latex", "csv"]
 Spread = Literal["sd", "ci"]
@@ -83,7 +83,7 @@ def written(pivot: Pivot, format: Format, band: Spread, decimals: int | None) ->
         header = header or [Field()]
         lines = [header + [Field(layout.caption(grid, cell, pivot.cols)) for cell in cols.values()]]
     else:
-        lines = [header + [Field(text) for text in (_quantity(pivot), *extras)]]
+        lines = [header + [Field(text) for text in (pivot.name(), *extras)]]
     for key, first in rows.items():
         labels = [_setting(first, path) for path in pivot.rows]
         if not pivot.cols:
@@ -106,9 +106,7 @@ def written(pivot: Pivot, format: Format, band: Spread, decimals: int | None) ->
 def _fields(pivot: Pivot, band: Spread, decimals: int | None) -> dict[Cell, list[Field]]:
     """Each cell's number, its difference if there is a baseline, and its tuned values."""
     measured = {cell: outcome for cell, outcome in pivot.outcomes.items() if not outcome.failure}
-    spreads = {
-        c: one.sd if band == "sd" else float(intervals.margin(one.values)) for c, one in measured.items()
-    }
+    spreads = {c: one.sd if band == "sd" else float(margin(one.values)) for c, one in measured.items()}
     notation = _Notation.of([one.mean for one in measured.values()], list(spreads.values()), decimals)
     winners, fields = set(pivot.winners()), {}
     for cell in pivot.grid.cells:
@@ -140,19 +138,13 @@ def _difference(difference: Difference, notation: _Notation) -> Field:
 def _setting(cell: Cell, path: str) -> Field:
     """A swept value. None is a choice like any other, unless the cell's part has no such argument."""
     owner, _, name = path.rpartition(".")
-    lacks = cell.settings[path] is None and owner and name not in names_at(cell.results[0], owner)
+    lacks = cell.settings[path] is None and owner and name not in cell.names_at(owner)
     return _ABSENT if lacks else Field(cell.labels[path])
-
-
-def _quantity(pivot: Pivot) -> str:
-    if goal := pivot.goal:
-        return captions.cost_name(goal.y, goal.target, goal.x, pivot.maximize)
-    return layout.metric_name(pivot.y)
 
 
 def caption(pivot: Pivot, band: Spread | None, mark: str | None) -> str:
     """What the numbers are, and what a reader must know to trust them."""
-    grid, opening = pivot.grid, _quantity(pivot)
+    grid, opening = pivot.grid, pivot.name()
     ends = sorted({int(cell.rounds[-1]) for cell, outcome in pivot.outcomes.items() if not outcome.failure})
     if ends and not pivot.goal:
         opening += f" over the last {pivot.last} evaluations of" if pivot.last > 1 else " after"

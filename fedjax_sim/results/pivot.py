@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import InputError, brief
-from fedjax_sim.results import intervals
+from fedjax_sim.results import captions
 from fedjax_sim.results.grid import Cell, Grid, Paths, abridged, unboxed
-from fedjax_sim.results.joining import NAME, hidden_differences
+from fedjax_sim.results.joining import NAME, hidden_differences, measured_unalike
 from fedjax_sim.results.plots import layout
-from fedjax_sim.results.tuning import Goal, Outcome, final_outcome
+from fedjax_sim.results.tuning import Goal, Outcome, final_outcome, margin
 
 
 class Difference(NamedTuple):
@@ -31,7 +31,7 @@ class Pivot:
 
     Attributes:
         rows, cols: the paths of the two axes.
-        hidden: the paths in which runs differ that only their names tell apart.
+        hidden: what the runs differ in that no axis shows.
         baseline: the labels of the row that the others are compared with.
     """
 
@@ -48,9 +48,16 @@ class Pivot:
     def arranged(self, row: Paths | None, col: Paths | None, baseline: Any) -> "Pivot":
         """With these axes and this baseline. Raises `InputError` if the cells do not fit them."""
         rows, cols = _axes(self.grid, row, col)
-        hidden = hidden_differences(self.grid, rows, cols, self.goal is not None, self.last)
+        hidden = hidden_differences(self.grid, rows, cols, self.goal is not None)
+        hidden += measured_unalike(self.grid, self.y, self.goal is not None or self.last != 1)
         key = None if baseline is None else _row_named(self.grid, rows, baseline)
         return dataclasses.replace(self, rows=rows, cols=cols, hidden=hidden, baseline=key)
+
+    def name(self, space: str = " ") -> str:
+        """What the numbers are. `space` is where a line may break."""
+        if goal := self.goal:
+            return captions.cost_name(goal.y, goal.target, goal.x, self.maximize, space)
+        return layout.metric_name(self.y)
 
     @functools.cached_property
     def outcomes(self) -> dict[Cell, Outcome]:
@@ -66,15 +73,19 @@ class Pivot:
             if base is None or self.outcomes[base].failure:
                 continue
             for cell in (cell for cell in cells if cell is not base and not self.outcomes[cell].failure):
-                each = intervals.paired(cell, self.outcomes[cell].values, base, self.outcomes[base].values)
+                own, others = self._by_seed(cell), self._by_seed(base)
+                each = np.array([own[seed] - others[seed] for seed in own if seed in others])
                 if not len(each):
                     raise InputError(
                         f"{', '.join(cell.key(self.rows))} shares no seed with the baseline, so they cannot "
                         "be paired; run both with the same seeds."
                     )
-                mean, margin = float(np.mean(each)), float(intervals.margin(each))
-                found[cell] = Difference(mean, mean - margin, mean + margin, len(each))
+                mean, half = float(np.mean(each)), float(margin(each))
+                found[cell] = Difference(mean, mean - half, mean + half, len(each))
         return found
+
+    def _by_seed(self, cell: Cell) -> dict[int, float]:
+        return {run.seed: value for run, value in zip(cell.results, self.outcomes[cell].values, strict=True)}
 
     def winners(self) -> list[Cell]:
         """The cells with the best mean of their column, where there are several rows."""

@@ -17,10 +17,10 @@ from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.fitted import clients, clinical
 from fedjax_sim.fitted.final_state import Arrays, FinalState
 from fedjax_sim.fitted.model import FittedModel
+from fedjax_sim.results.described import UnreadExperiment, describe, without_data
 from fedjax_sim.results.grid import Cell, Grid
 from fedjax_sim.results.metrics import Metrics, default_score, headline, worst_tenth
 from fedjax_sim.results.tuning import Goal
-from fedjax_sim.results.unread import UnreadExperiment, describe, without_data
 from fedjax_sim.storage import folder, records
 from fedjax_sim.tasks.supervised.schema import Schema
 

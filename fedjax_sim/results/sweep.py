@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, Literal
 from fedjax_sim.core.description import Encoder
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.results import paper
+from fedjax_sim.results.described import UnreadExperiment, describe
 from fedjax_sim.results.grid import Cell, Choice, Grid, Paths, is_scalar, unboxed
 from fedjax_sim.results.joining import regrouped
 from fedjax_sim.results.metrics import direction
 from fedjax_sim.results.pivot import Pivot
 from fedjax_sim.results.result import Result, facts_of, saved_figure, score_clients, trees_of
 from fedjax_sim.results.tuning import Goal, best_cells, criterion, default_criterion, selected
-from fedjax_sim.results.unread import UnreadExperiment, describe
 from fedjax_sim.storage import folder, manifest, records
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Sweep:
         self._experiment = experiment
         self.status = status
         self.tuned = tuple(tuned)
-        self._grid = Grid(self.results, self.settings, self.tuned, choices)
+        self._grid = Grid(self.results, self.settings, self.tuned, choices, status != "finished")
 
     @property
     def experiment(self) -> Experiment | None:
@@ -79,11 +79,9 @@ class Sweep:
     def __str__(self) -> str:
         from fedjax_sim.results import tables
 
-        if not self.results:
-            return repr(self)
-        text = tables.summary_text(self._grid, self._grid.require_metric(None))
-        is_short = self.status != "finished"
-        return text + "\nThe sweep was interrupted, so runs are short or missing." * is_short
+        return (
+            tables.summary_text(self._grid, self._grid.require_metric(None)) if self.results else repr(self)
+        )
 
     def to_dataframe(self) -> pd.DataFrame:
         """A row for each run and evaluation: the swept paths, `seed`, `round`, each metric, `diverged`."""
@@ -157,7 +155,7 @@ class Sweep:
 
     def _best(self, over: Paths, y: str, last: int, target: float | None, x: str, maximize: bool) -> Sweep:
         grid, paths = self._grid, self._grid.require_paths(over)
-        goal = None if target is None else Goal.of(grid, criterion(grid.cells, y), target, x, maximize, 4)
+        goal = _goal(grid, criterion(grid.cells, y), target, x, maximize)
         winners, choices = best_cells(grid, paths, y, last, goal, maximize)
         return self._subset([position for cell in winners for position in cell.positions], choices)
 
@@ -189,8 +187,6 @@ class Sweep:
             format: "text", "markdown", "latex", or "csv", which has a line for each cell with every digit.
         """
         paper.check_options(format, band, decimals)
-        if target is None and x != "round":
-            raise InputError(f"x={x!r} counts the cost to reach a target; give a target too, or leave x out.")
         runs, shown = self._regrouped(best, row, col, drop_name=row is not None), self._grid.require_metric(y)
         more = direction(shown, maximize)
         if best:
@@ -198,8 +194,7 @@ class Sweep:
             runs = runs._best(
                 best, judge, last, target, x, more if judge == shown else direction(judge, maximize)
             )
-        goal = None if target is None else Goal.of(runs._grid, shown, target, x, more)
-        pivot = Pivot(runs._grid, shown, last, goal, more).arranged(row, col, baseline)
+        pivot = runs._pivot(shown, last, target, x, more).arranged(row, col, baseline)
         return paper.written(pivot, format, band, decimals)
 
     def differences(
@@ -220,10 +215,13 @@ class Sweep:
         """
         from fedjax_sim.results import tables
 
-        grid, y = self._regrouped(row, drop_name=row is not None)._grid, self._grid.require_metric(y)
-        maximize = direction(y, maximize)
-        goal = None if target is None else Goal.of(grid, y, target, x, maximize)
-        return tables.compared(Pivot(grid, y, last, goal, maximize).arranged(row, None, baseline))
+        pivot = self._regrouped(row, drop_name=row is not None)._pivot(y, last, target, x, maximize)
+        return tables.compared(pivot.arranged(row, None, baseline))
+
+    def _pivot(self, y: str | None, last: int, target: float | None, x: str, maximize: bool | None) -> Pivot:
+        y = self._grid.require_metric(y)
+        maximize = direction(y, maximize, 4)
+        return Pivot(self._grid, y, last, _goal(self._grid, y, target, x, maximize), maximize)
 
     def plot(
         self,
@@ -284,11 +282,8 @@ class Sweep:
         """
         from fedjax_sim.results.plots.heatmap import plot_heatmap
 
-        y = self._grid.require_metric(y)
-        maximize = direction(y, maximize)
-        goal = None if target is None else Goal.of(self._grid, y, target, x, maximize)
         roles = {"across": across, "down": down, "col": col}
-        return plot_heatmap(self._grid, y, roles, last=last, goal=goal, maximize=maximize, log=log, ax=ax)
+        return plot_heatmap(self._pivot(y, last, target, x, maximize), roles, log, ax)
 
     def save(
         self, path: str | os.PathLike[str], *, overwrite: bool = False, save_arrays: bool = False
@@ -349,6 +344,12 @@ class Sweep:
             tuned=dict.fromkeys([*self.tuned, *(path for choice in choices for path in choice.over)]),
             choices=[*self._grid.choices, *choices],
         )
+
+
+def _goal(grid: Grid, y: str, target: float | None, x: str, maximize: bool) -> Goal | None:
+    if target is None and x != "round":
+        raise InputError(f"x={x!r} counts the cost to reach a target; give a target too, or leave x out.")
+    return None if target is None else Goal.of(grid, y, target, x, maximize, 5)
 
 
 def describe_cell(cell: Cell, experiment: Any, base: Any, encoder: Encoder) -> dict[str, Any]:

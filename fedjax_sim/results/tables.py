@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedjax_sim.results import captions, intervals
+from fedjax_sim.results import captions
 from fedjax_sim.results.grid import Grid, is_number, is_scalar
 from fedjax_sim.results.pivot import Pivot
-from fedjax_sim.results.tuning import Goal, Outcome
+from fedjax_sim.results.tuning import Goal, Outcome, margin
 from fedjax_sim.storage.records import as_text
 
 
@@ -81,7 +81,7 @@ def compared(pivot: Pivot) -> pd.DataFrame:
     """A row for each cell of a pivot, with every digit."""
     cells, outcomes, winners = pivot.grid.cells, pivot.outcomes.values(), set(pivot.winners())
     name = pivot.goal.x if pivot.goal else pivot.y
-    margins = np.array([intervals.margin(outcome.values) for outcome in outcomes])
+    margins = np.array([margin(outcome.values) for outcome in outcomes])
     columns: dict[str, Any] = {
         f"{name}_mean": (means := np.array([outcome.mean for outcome in outcomes])),
         f"{name}_sd": [outcome.sd for outcome in outcomes],

@@ -14,7 +14,6 @@ import numpy as np
 
 from fedjax_sim.core.errors import AT_ROUNDING, InputError, SimulationWarning, brief, suggest
 from fedjax_sim.experiment import TOTALS
-from fedjax_sim.results.described import has_examples, names_at
 from fedjax_sim.results.grid import Cell, Choice, Grid, Run, abridged, below, identity, is_number, unboxed
 from fedjax_sim.results.metrics import (
     direction,
@@ -31,6 +30,18 @@ _COARSE = 0.2
 _ROUNDING_SPREAD = 100
 _UNSEEN = {"test": "so test scores are optimistic", "training": "which may favour overfitting"}
 _HOLD_OUT = "to tune on held-out data, give the task validation_fraction=0.2, or --validation_fraction=0.2"
+_UNFINISHED = "The sweep was interrupted, so {} was chosen among the runs that had ended; finish it first."
+
+
+def margin(values: np.ndarray) -> np.ndarray:
+    """Half the width of Student's 95% interval of the mean over the first axis. One seed has none."""
+    from scipy.special import stdtrit
+
+    count = len(values)
+    if count < 2:
+        return np.full(values.shape[1:], np.nan)
+    with np.errstate(over="ignore", invalid="ignore"):
+        return stdtrit(count - 1, 0.975) * values.std(axis=0, ddof=1) / np.sqrt(count)
 
 
 class Outcome(NamedTuple):
@@ -64,6 +75,8 @@ def final_outcome(cell: Cell, y: str, last: int = 1) -> Outcome:
         return Outcome.failed(cell, "diverged")
     if cell.interrupted:
         return Outcome.failed(cell, "interrupted")
+    if last > (count := len(cell.rounds)) > 0:
+        raise InputError(f"last is {last}, and some runs have only {count} evaluation(s); lower it.")
     values = cell.final(y, last)
     return Outcome(values) if np.isfinite(values).all() else Outcome.failed(cell, "not measured")
 
@@ -192,15 +205,14 @@ def criterion(cells: Sequence[Cell], y: str) -> str:
 
 def _is_held_out(cell: Cell, name: str) -> bool:
     """A user's own metric may have a twin's name, and mean anything."""
-    run = cell.results[0]
-    return name in run.metrics and name not in names_at(run, "metrics")
+    return name in cell.results[0].metrics and name not in cell.names_at("metrics")
 
 
 def _data_of(cell: Cell, y: str) -> str | None:
     """The data that a metric is measured on, unless there is none or its name does not say."""
     if (examples := examples_of(y)) in ("test", "val"):
         return "test" if examples == "test" else "validation"
-    return "training" if (examples or is_logarithmic(y)) and has_examples(cell.results[0]) else None
+    return "training" if (examples or is_logarithmic(y)) and cell.has_examples else None
 
 
 def best_cells(
@@ -223,7 +235,7 @@ def best_cells(
             "list in over= every path that moves with it."
         )
     winners, choices = [], []
-    doubts: dict[str, list[str]] = {}
+    doubts: dict[str, list[str]] = {_UNFINISHED.format(tuned): []} if grid.interrupted else {}
     varied = [path for path in others if len(grid.groups([path])) > 1]
     maximize, target = is_maximized(y, maximize), float(goal.target) if goal else None
     limits = tuple(_limit(groups, path, varied) for path in over)
@@ -240,7 +252,7 @@ def best_cells(
             has_validation = twin(judge, "val") in winner.results[0].metrics and data == "training"
             fix = f"tune by {twin(judge, 'val')}" if has_validation else _HOLD_OUT
             doubts[f"These runs were tuned on {data} data, by {judge}, {_UNSEEN[data]}; {fix}."] = []
-        for doubt in own:
+        for doubt in own + ([] if grid.interrupted else _uneven(group, tuned, goal)):
             doubts.setdefault(doubt, []).append(", ".join(f"{p}={winner.labels[p]}" for p in varied))
     for doubt, places in doubts.items():
         warnings.warn(doubt.replace("<where>", _listed(places), 1), SimulationWarning, stacklevel=4)
@@ -285,6 +297,25 @@ def _winner(
     if failure in (None, "not reached"):
         doubts += filter(None, (_edge(winner, group, path) for path in over))
     return winner, doubts
+
+
+def _uneven(group: Sequence[Cell], tuned: str, goal: Goal | None) -> list[str]:
+    """The ways in which some cells had no fair chance against the others."""
+    doubts = []
+    cut_short = [
+        c for c in group if c.interrupted and not c.diverged and (not goal or goal.outcome(c).failure)
+    ]
+    if 0 < len(cut_short) < len(group):
+        doubts.append(
+            f"Some values of {tuned} were stopped early<where>, and so are out even if they were ahead; "
+            "finish those runs, or give a target that they reached."
+        )
+    if len({frozenset(run.seed for run in cell.results) for cell in group}) > 1:
+        doubts.append(
+            f"The values of {tuned} were run with unlike seeds<where>, so the seeds may make the choice; "
+            "select the seeds that all have."
+        )
+    return doubts
 
 
 def _won_by_rounding(winner: Cell, group: Sequence[Cell], y: str, last: int) -> bool:

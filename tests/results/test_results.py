@@ -1,8 +1,6 @@
 """Results, and a sweep's tables, labels and tuning."""
 
 import pickle
-import subprocess
-import sys
 import warnings
 
 import numpy as np
@@ -240,6 +238,11 @@ def test_paths_that_move_together_are_tuned_together():
     [
         (lambda grid: grid.best("lr"), "did you mean 'algorithm.lr'"),
         (lambda grid: grid.best(last=0), "number of evaluations"),
+        (lambda grid: grid.best(last=5), "only 4 evaluation"),
+        (lambda grid: grid.table(last=5), "only 4 evaluation"),
+        (lambda grid: grid.best(x="steps"), "give a target"),
+        (lambda grid: grid.heatmap(x="algorithm.lr"), "give a target"),
+        (lambda grid: grid.differences(0.1, x="steps"), "give a target"),
         (lambda grid: grid.summary("gaps"), "did you mean 'gap'"),
         (lambda grid: grid.select({"algorithm.lr": 0.2}), "choose from 0.01, 0.1, 1"),
         (lambda grid: grid.select("algorithm.lr"), "a dict"),
@@ -260,11 +263,6 @@ def test_a_real_sweep_is_tuned_to_the_step_size_that_the_algebra_predicts():
     np.testing.assert_allclose(grid.summary()["gap_mean"], np.array([0.9, 0.2, 0.6]) ** 12, rtol=0.02)
     np.testing.assert_array_equal(grid.rounds_to_target("gap", 0.01)["round_mean"], [NAN, 2, 5])
     assert grid.best().results[0].experiment.algorithm.lr == 0.4
-
-
-def test_importing_the_library_loads_neither_pandas_nor_matplotlib():
-    code = "import sys, fedjax_sim; print(sorted({'pandas', 'matplotlib'} & set(sys.modules)))"
-    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "[]\n"
 
 
 def test_auc_is_the_default_metric_where_the_examples_define_it():

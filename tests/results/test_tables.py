@@ -12,7 +12,7 @@ from markdown_it import MarkdownIt
 
 import fedjax_sim as fs
 from fedjax_sim.algorithms import FedAvg, FedProx
-from fedjax_sim.results import latex
+from fedjax_sim.results import markup
 from tests.support.results_by_hand import NAN, SUPERVISED, methods, scored, step_sizes, sweep
 
 pytestmark = pytest.mark.filterwarnings("error::fedjax_sim.SimulationWarning", "error::RuntimeWarning")
@@ -161,6 +161,44 @@ def test_the_caption_says_what_seeds_redrew_and_their_runs_are_alike(folders, re
     assert parsed(runs.table(row="algorithm", format="markdown"))[1].endswith(ending)
 
 
+@pytest.mark.parametrize("row", [None, "algorithm"])
+def test_the_caption_names_a_difference_in_how_the_numbers_were_measured(row):
+    def caption(y, x64=False, **options):
+        second = SUPERVISED.replace(algorithm=FedProx(), average="linear", eval_every=5)
+        runs = [scored(e, gap=1, avg_gap=1) for e in (SUPERVISED.replace(average="uniform"), second)]
+        runs[1].environment["x64"] = x64
+        both = fs.Sweep(results=runs, settings=[{"experiment": "a"}, {"experiment": "b"}])
+        return parsed(both.table(y, row=row, format="markdown", **options))[1]
+
+    assert not {"average.", "eval_every.", "precision."} & set(caption("gap").split())
+    assert "average." in caption("avg_gap") and "precision." in caption("gap", x64=True)
+    assert "eval_every." in caption("gap", last=2) and "eval_every." in caption("gap", target=1)
+
+
+def test_a_folder_that_was_not_tuned_is_not_said_to_be(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedjax_sim.storage.records._write_plot", lambda *_: None)
+    tuned = methods().select({"algorithm": "FedProx"}).best(TUNED)
+    plain = scored(SUPERVISED, test_accuracy=0.5)
+    folders = [runs.save(tmp_path / name) for name, runs in {"a": tuned, "b": plain, "c": tuned}.items()]
+    assert "Best η (a only) and μ (a only) in" in fs.load(folders[:2]).summary().attrs["caption"]
+    assert "Best η and μ in each cell" in fs.load(folders[::2]).summary().attrs["caption"]
+
+
+def test_seeds_that_redraw_a_part_are_pooled_where_its_class_is_an_axis(folders):
+    """Seed 0 alone would choose lr 1, and seed 1 alone lr 3."""
+    ends = {1: (0.7, 0.1), 2: (0.5, 0.6), 3: (0.1, 0.7)}
+    runs = {
+        f"{kind.__name__}{lr}{seed}": (
+            {"task.partition": kind(), "redraw": "partition", "algorithm.lr": lr, "seed": seed},
+            ends[lr][seed],
+        )
+        for kind, lr, seed in itertools.product([fs.partitions.IID, fs.partitions.Dirichlet], ends, (0, 1))
+    }
+    assert rows_of(folders(**runs), best="algorithm.lr")[1:] == [
+        [name, "**0.550 ± 0.071**", "2"] for name in ("IID", "Dirichlet")
+    ]
+
+
 def test_single_runs_are_pooled_and_tuned_by_what_they_differ_in(folders):
     runs = {
         f"{kind.__name__}{lr}{seed}": (
@@ -211,14 +249,14 @@ def test_users_text_stays_text_in_markdown_and_csv():
 
 
 def test_users_text_stays_text_in_latex():
-    assert [latex.escaped(label) for label in LABELS[:3]] == ["{[}first]", "{*}star{*}", r"a\_b \& 5\%"]
-    assert latex.escaped("é α") == r"\'{e} $\alpha$" and named(LABELS).table(format="latex").isascii()
-    assert latex.number("(1.20 ± 0.40)e-05") == r"$(1.20 \pm 0.40) \times 10^{-5}$"
+    assert [markup._latex(label) for label in LABELS[:3]] == ["{[}first]", "{*}star{*}", r"a\_b \& 5\%"]
+    assert markup._latex("é α") == r"\'{e} $\alpha$" and named(LABELS).table(format="latex").isascii()
+    assert markup._formula("(1.20 ± 0.40)e-05") == r"$(1.20 \pm 0.40) \times 10^{-5}$"
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex, as in Debian's texlive-latex-base")
 def test_the_latex_compiles(tmp_path):
-    signs = "".join([*latex._SIGNS, *(f"e{mark}" for mark in latex._ACCENTS), *map(chr, range(0x180))])
+    signs = "".join([*markup._SIGNS, *(f"e{mark}" for mark in markup._ACCENTS), *map(chr, range(0x180))])
     with pytest.warns(fs.SimulationWarning, match="XeLaTeX") as caught:
         tables = [
             named([*LABELS, "陽性 больной 🙂", signs], y=LABELS[3]).table(

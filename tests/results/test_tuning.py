@@ -130,6 +130,34 @@ def test_each_folder_is_tuned_on_the_validation_data_that_it_has(tmp_path):
     )
 
 
+def test_a_value_that_a_callback_stopped_is_not_left_out_silently():
+    runs = [result([9, 1e-9], status="stopped"), *(result([9, 9, end]) for end in (2, 1, 3))]
+    grid = fs.Sweep(results=runs, settings=[{"algorithm.lr": lr} for lr in (4, 1, 2, 3)])
+    with pytest.warns(fs.SimulationWarning, match="stopped early, and so are out"):
+        assert chosen(grid.best()) == [2]
+    with pytest.warns(fs.SimulationWarning) as caught:
+        assert chosen(grid.best(target=1)) == [4]
+    assert not any("stopped early" in str(one.message) for one in caught)
+
+
+def test_values_that_ran_with_other_seeds_get_a_warning():
+    """Seed 1 adds 10, so lr 2 loses on the mean though it is the best on the seed that all have."""
+    runs = sweep(
+        ["algorithm.lr"], [([1], [[9, 3]]), ([2], [[9, 1], [9, 11]]), ([3], [[9, 2]]), ([4], [[9, 3]])]
+    )
+    with pytest.warns(fs.SimulationWarning, match="unlike seeds"):
+        assert chosen(runs.best()) == [3]
+    assert chosen(runs.select({"seed": 0}).best()) == [2]
+
+
+def test_an_unfinished_sweep_says_so_though_all_its_runs_have_ended():
+    begun = methods().select({"algorithm.mu": [None, 1]})
+    runs = fs.Sweep(results=begun.results, settings=begun.settings, status="interrupted")
+    with pytest.warns(fs.SimulationWarning, match="interrupted, so algorithm.lr was chosen among"):
+        best = runs.best()
+    assert all("The sweep was interrupted" in text for text in captions(best))
+
+
 def test_95_percent_intervals_cover_the_truth_in_200_studies():
     """Three seeds, each with an effect that both methods share, and that only pairing removes."""
     rng, studies, truth = np.random.default_rng(0), 200, {"a": 5.0, "b": 5.5}

@@ -13,6 +13,7 @@ from fedjax_sim.core.errors import InputError, brief, suggest
 from fedjax_sim.fitted import clients, held_out, intervals
 from fedjax_sim.fitted.final_state import FinalState
 from fedjax_sim.results.plots import figures
+from fedjax_sim.results.plots.layout import short
 
 # With more clients, only all together are shown.
 _MAX_CLIENTS = 11
@@ -48,7 +49,7 @@ def plot_calibration(final: FinalState, bins: int, client: Any, ax: Axes | None)
         limits = np.array([-0.03, 1.03]) * min(1, 1.1 * top)
         one.set(xlim=limits, ylim=limits)
         claim = (
-            f"Chance of class {_short(classes[1])}" if len(classes) == 2 else "Chance of the likeliest class"
+            f"Chance of class {short(classes[1])}" if len(classes) == 2 else "Chance of the likeliest class"
         )
         one.set_xlabel(claim, parse_math=False)
         if ax is not None or one.get_subplotspec().is_first_col():
@@ -71,10 +72,10 @@ def _panels(
         if str(client) not in tested:
             advice = suggest(client, list(tested)[:30])
             raise InputError(f"No client {brief(client)} has test examples that were scored; {advice}")
-        return [(f"Client {_short(client)}", owners == tested[str(client)])]
+        return [(f"Client {short(client)}", owners == tested[str(client)])]
     if is_alone or not 1 < len(tested) <= _MAX_CLIENTS:
         return everyone
-    return everyone + [(f"Client {_short(name)}", owners == number) for name, number in tested.items()]
+    return everyone + [(f"Client {short(name)}", owners == number) for name, number in tested.items()]
 
 
 def _draw(ax: Axes, chances: np.ndarray, came_true: np.ndarray, bins: int) -> float:
@@ -90,8 +91,3 @@ def _draw(ax: Axes, chances: np.ndarray, came_true: np.ndarray, bins: int) -> fl
     ax.plot([0, 1], [0, 1], color="0.45", linewidth=1, dashes=(5, 2.5))
     figures.style_axes(ax)
     return max(stated.max(), high.max())
-
-
-def _short(name: Any) -> str:
-    text = str(name)
-    return text if len(text) <= 14 else text[:13] + "…"

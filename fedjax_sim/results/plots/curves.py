@@ -156,7 +156,9 @@ def _reading_note(grid: Grid, band: Band, drawn_as: Literal["band", "bar"]) -> s
     if drawn_as == "band" and any(cell.diverged and len(cell.results) > 1 for cell in grid.cells):
         sentences.append("Thin lines: single seeds, where any diverged.")
     sentences += captions.how_tuned(grid, "for each curve" if drawn_as == "band" else "for each point")
-    if any(cell.interrupted for cell in grid.cells):
+    if grid.interrupted:
+        sentences.append(captions.INTERRUPTED)
+    elif any(cell.interrupted for cell in grid.cells):
         sentences.append("Interrupted before the last round.")
     return "\n".join(sentences)
 

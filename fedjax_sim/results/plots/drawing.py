@@ -14,12 +14,12 @@ from matplotlib.collections import LineCollection, PolyCollection
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from fedjax_sim.results import intervals
 from fedjax_sim.results.grid import Cell, Grid
 from fedjax_sim.results.plots import figures, layout
 from fedjax_sim.results.plots.coinciding import CURVE
 from fedjax_sim.results.plots.layout import Factor
 from fedjax_sim.results.plots.overlays import Overlays, Points
+from fedjax_sim.results.tuning import margin
 
 Band = Literal["range", "sd", "ci"] | None
 # Arguments of `Axes.plot`.
@@ -51,10 +51,7 @@ def band_edges(values: np.ndarray, band: Band) -> tuple[np.ndarray, np.ndarray]:
     """A band's lower and upper edge, for values with a row for each seed."""
     if band == "range":
         return values.min(axis=0), values.max(axis=0)
-    mean, spread = (
-        values.mean(axis=0),
-        values.std(axis=0, ddof=1) if band == "sd" else intervals.margin(values),
-    )
+    mean, spread = values.mean(axis=0), values.std(axis=0, ddof=1) if band == "sd" else margin(values)
     return mean - spread, mean + spread
 
 

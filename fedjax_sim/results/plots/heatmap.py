@@ -16,11 +16,12 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullFormatter
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.results import captions
 from fedjax_sim.results.grid import Cell, Grid, Paths
-from fedjax_sim.results.metrics import is_logarithmic, is_maximized
+from fedjax_sim.results.metrics import is_logarithmic
+from fedjax_sim.results.pivot import Pivot
 from fedjax_sim.results.plots import figures, layout
 from fedjax_sim.results.plots.curves import blows_up
 from fedjax_sim.results.plots.layout import Factor
-from fedjax_sim.results.tuning import Goal, Outcome, final_outcome
+from fedjax_sim.results.tuning import Outcome
 
 _BLANK, _DIVERGED = "0.93", "#A02000"
 # A map with more squares than this, in all or along a side, has no text in them.
@@ -28,24 +29,16 @@ _MOST_SQUARES, _LONGEST_SIDE = 500, 40
 
 
 def plot_heatmap(
-    grid: Grid,
-    y: str,
-    roles: Mapping[str, Paths | None],
-    *,
-    last: int,
-    goal: Goal | None,
-    maximize: bool | None,
-    log: bool | None,
-    ax: Axes | None,
+    pivot: Pivot, roles: Mapping[str, Paths | None], log: bool | None, ax: Axes | None
 ) -> Figure:
     """The figure behind `Sweep.heatmap`."""
+    grid, y, goal, outcomes = pivot.grid, pivot.y, pivot.goal, pivot.outcomes
     across, down, cols = layout.heatmap_roles(grid, roles)
-    outcomes = {cell: goal.outcome(cell) if goal else final_outcome(cell, y, last) for cell in grid.cells}
     measured = {cell: outcome.mean for cell, outcome in outcomes.items() if not outcome.failure}
     stable = [value for cell, value in measured.items() if goal or not blows_up(y, cell.curves(y))]
     norm = _norm(stable or list(measured.values()), log, always_log=not goal and is_logarithmic(y))
     # Light is good, whichever way the metric runs.
-    colours = mpl.colormaps["viridis" if not goal and is_maximized(y, maximize) else "viridis_r"]
+    colours = mpl.colormaps["viridis" if not goal and pivot.maximize else "viridis_r"]
     scale = ScalarMappable(norm, colours.with_extremes(bad=_BLANK))
     panels, columns, rows = (layout.levels(grid, paths) for paths in (cols, across, down))
     is_dense = len(grid.cells) > _MOST_SQUARES or max(len(columns), len(rows)) > _LONGEST_SIDE
@@ -63,7 +56,7 @@ def plot_heatmap(
             panel.set_title(title, fontsize=10, parse_math=False)
     if measured:
         beyond = "max" if max(measured.values()) > norm.vmax else "neither"  # type: ignore[operator]
-        title = _title(y, goal, maximize)
+        title = pivot.name("\n") if goal else figures.wrapped(pivot.name(), 36)
         # A user's axes get no footnote.
         data = list(dict.fromkeys(choice.data for choice in grid.choices if choice.data and ax is not None))
         _colour_bar(
@@ -72,7 +65,7 @@ def plot_heatmap(
     if ax is None:
         figures.make_room(figure, axes)
         key_to_colours = " Red: diverged. Grey: no number." * (is_dense and len(measured) < len(outcomes))
-        figures.footnote(figure, (_footnote(grid, last if not goal else 1) + key_to_colours).strip())
+        figures.footnote(figure, (_footnote(grid, 1 if goal else pivot.last) + key_to_colours).strip())
     return figures.with_fonts_checked(figure)
 
 
@@ -151,12 +144,6 @@ def _label_axis(axis: mpl.axis.Axis, grid: Grid, paths: Factor, cells: Sequence[
     figures.name_ticks(axis, places + 0.5, texts, slant=30 if max(map(len, texts)) > 8 else 0)
     if len(paths) == 1:
         axis.set_label_text(layout.path_name(grid, paths[0], long=True), parse_math=False)
-
-
-def _title(y: str, goal: Goal | None, maximize: bool | None) -> str:
-    if not goal:
-        return figures.wrapped(layout.metric_name(y), 36)
-    return captions.cost_name(y, goal.target, goal.x, is_maximized(y, maximize), space="\n")
 
 
 def _colour_bar(figure: Figure, axes: Sequence[Axes], scale: ScalarMappable, title: str, beyond: str) -> None:

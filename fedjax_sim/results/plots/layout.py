@@ -74,16 +74,22 @@ def metric_name(name: str) -> str:
 
 def path_name(grid: Grid, path: str, long: bool = False) -> str:
     """A path's name in a legend, or with `long` on an axis. Paths with one short name keep their own."""
-    short, full = _names(path)
-    if sum(_names(other)[0] == short for other in grid.paths) > 1:
+    symbol, full = _names(path)
+    if sum(_names(other)[0] == symbol for other in grid.paths) > 1:
         return path
-    return full if long else short
+    return full if long else symbol
 
 
 def _names(path: str) -> tuple[str, str]:
     last = path.rpartition(".")[2]
     words = last.replace("_", " ")
     return _PATH_NAMES.get(path) or _PATH_NAMES.get(last) or (words, words.capitalize())
+
+
+def short(name: object) -> str:
+    """A client's or a class's name, cut to fit a tick or a title."""
+    text = str(name)
+    return text if len(text) <= 16 else text[:15] + "…"
 
 
 def caption(grid: Grid, cell: Cell, paths: Sequence[str]) -> str:

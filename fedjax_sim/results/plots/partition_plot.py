@@ -9,7 +9,7 @@ import numpy as np
 
 from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.partitions.base import strata
-from fedjax_sim.results.plots.layout import evenly_spaced
+from fedjax_sim.results.plots.layout import evenly_spaced, short
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -96,9 +96,9 @@ def _draw_labels(ax: Any, data: Dataset, clients: Assignment, shown: np.ndarray)
     bar.outline.set_visible(False)
     bar.ax.tick_params(labelsize=9)
     ticks = evenly_spaced(len(classes), len(classes) if len(classes) <= 14 else 10)
-    ax.set_yticks(ticks, [_short(data.classes[label]) for label in classes[ticks]], parse_math=False)
+    ax.set_yticks(ticks, [short(data.classes[label]) for label in classes[ticks]], parse_math=False)
     ax.set_ylabel("Class" if len(classes) == len(totals) else f"Class (the {len(classes)} commonest)")
-    names = [_short(k if data.client_ids is None else data.client_ids[k]) for k in shown] if few else []
+    names = [short(k if data.client_ids is None else data.client_ids[k]) for k in shown] if few else []
     upright = sum(map(len, names)) > 32
     ax.set_xticks(range(len(names)), names, rotation=90 * upright, parse_math=False)
     ax.set_xlabel("Client" if few else "Clients, by their commonest class")
@@ -134,8 +134,3 @@ def _draw_ranked(ax: Any, values: np.ndarray, xlabel: str) -> None:
     ax.xaxis.get_major_locator().set_params(integer=True, nbins=4)
     ax.margins(x=0.02)
     ax.set_xlabel(xlabel)
-
-
-def _short(name: Any) -> str:
-    text = str(name)
-    return text if len(text) <= 16 else text[:15] + "…"
