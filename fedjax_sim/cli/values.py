@@ -8,6 +8,7 @@ import ast
 import collections.abc
 import dataclasses
 import functools
+import itertools
 import operator
 import re
 import typing
@@ -220,7 +221,9 @@ def _call(call: ast.Call, given: dict[str, ast.expr], hint: Any, source: Source,
         if name not in known:
             raise InputError(f"{cls.__name__} has no argument {name!r}; {suggest(name, known)}")
     arguments = {name: value_of(item, known[name], source) for name, item in given.items()}
-    return _construct(cls, [value_of(item, Any, source) for item in call.args], arguments, more)
+    in_order = itertools.chain(known.values(), itertools.repeat(Any))
+    positional = [value_of(item, own, source) for item, own in zip(call.args, in_order, strict=False)]
+    return _construct(cls, positional, arguments, more)
 
 
 def _construct(cls: Any, positional: Sequence[Any], arguments: dict[str, Any], more: More) -> Any:

@@ -362,7 +362,10 @@ def score_clients(results: Sequence[Result]) -> bool:
     sound = [result for result in results if not result.diverged]
     for result in sound:
         schema, is_live = result._details.get("schema"), not isinstance(result._experiment, UnreadExperiment)
-        if schema is not None and is_live and schema["num_clients"] <= MAX_SAVED_CLIENTS:
+        if schema is None or not is_live or schema["num_clients"] > MAX_SAVED_CLIENTS:
+            continue
+        # With a pretrained model, scoring every row can take far longer than a run that scored a sample.
+        if not (schema["fitted"].keys() & {"frozen", "tokenizer"} and result.experiment.task.eval_examples):  # type: ignore[attr-defined]
             by_task.setdefault(result.experiment.task, []).append(result)
     scorer = clients.Scorer()
     for result in itertools.chain(*by_task.values()):

@@ -6,11 +6,12 @@ import functools
 import json
 import os
 import pathlib
+import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 from fedjax_sim.core.description import Encoder
-from fedjax_sim.core.errors import InputError
+from fedjax_sim.core.errors import SimulationWarning
 from fedjax_sim.results import paper
 from fedjax_sim.results.described import UnreadExperiment, describe
 from fedjax_sim.results.grid import Cell, Choice, Grid, Paths, is_scalar, unboxed
@@ -348,7 +349,8 @@ class Sweep:
 
 def _goal(grid: Grid, y: str, target: float | None, x: str, maximize: bool) -> Goal | None:
     if target is None and x != "round":
-        raise InputError(f"x={x!r} counts the cost to reach a target; give a target too, or leave x out.")
+        message = f"x={x!r} counts the cost to reach a target, and is ignored; give a target too."
+        warnings.warn(message, SimulationWarning, stacklevel=4)
     return None if target is None else Goal.of(grid, y, target, x, maximize, 5)
 
 

@@ -76,7 +76,8 @@ def final_outcome(cell: Cell, y: str, last: int = 1) -> Outcome:
     if cell.interrupted:
         return Outcome.failed(cell, "interrupted")
     if last > (count := len(cell.rounds)) > 0:
-        raise InputError(f"last is {last}, and some runs have only {count} evaluation(s); lower it.")
+        message = f"last is {last}, and some runs have only {count} evaluation(s) to average; lower it."
+        warnings.warn(message, SimulationWarning, stacklevel=2)
     values = cell.final(y, last)
     return Outcome(values) if np.isfinite(values).all() else Outcome.failed(cell, "not measured")
 

@@ -70,6 +70,13 @@ def test_every_part_can_be_named_and_its_repr_reads_back(cls):
         assert all_paths(experiment(slots.spelling(path) + cls.__name__ + call))[path] == part
 
 
+def test_a_positional_argument_is_read_as_the_one_it_stands_for():
+    assert experiment("--model=LoRA(mlp, 2, output)").task.model == fs.models.LoRA(
+        fs.models.MLP(), 2, "output"
+    )
+    assert experiment("--model=Pretrained(2024)").task.model.name == "2024"
+
+
 def test_the_repr_of_a_whole_experiment_reads_back():
     whole = fs.Experiment(
         task=fs.tasks.Classification(

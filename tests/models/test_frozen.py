@@ -100,6 +100,12 @@ def test_a_trunk_keeps_its_type_and_bits_under_noise_compression_decay_and_serve
     )
 
 
+def test_a_frozen_run_that_scores_a_sample_scores_its_clients_only_when_asked(tmp_path):
+    result = fs.run(experiment(trainable="output", eval_examples=5), out=tmp_path)
+    assert not (tmp_path / "clients.csv").exists()
+    assert result.per_client().test_accuracy.mean() == pytest.approx(result.metrics["test_accuracy"][-1])
+
+
 def test_a_result_a_folder_and_a_file_start_where_a_run_ended(tmp_path):
     whole, file = fs.run(experiment(rounds=4)), tmp_path / "weights.safetensors"
     half = fs.run(experiment(rounds=2), out=tmp_path / "half")

@@ -238,11 +238,6 @@ def test_paths_that_move_together_are_tuned_together():
     [
         (lambda grid: grid.best("lr"), "did you mean 'algorithm.lr'"),
         (lambda grid: grid.best(last=0), "number of evaluations"),
-        (lambda grid: grid.best(last=5), "only 4 evaluation"),
-        (lambda grid: grid.table(last=5), "only 4 evaluation"),
-        (lambda grid: grid.best(x="steps"), "give a target"),
-        (lambda grid: grid.heatmap(x="algorithm.lr"), "give a target"),
-        (lambda grid: grid.differences(0.1, x="steps"), "give a target"),
         (lambda grid: grid.summary("gaps"), "did you mean 'gap'"),
         (lambda grid: grid.select({"algorithm.lr": 0.2}), "choose from 0.01, 0.1, 1"),
         (lambda grid: grid.select("algorithm.lr"), "a dict"),
@@ -252,6 +247,22 @@ def test_paths_that_move_together_are_tuned_together():
 )
 def test_bad_requests_name_the_fix(call, advice):
     with pytest.raises(fs.InputError, match=advice):
+        call(step_sizes())
+
+
+@pytest.mark.parametrize(
+    ("call", "advice"),
+    [
+        (lambda grid: grid.best(last=5), "only 4 evaluation"),
+        (lambda grid: grid.table(last=5), "only 4 evaluation"),
+        (lambda grid: grid.best(x="steps"), "give a target"),
+        (lambda grid: grid.heatmap(x="algorithm.lr"), "give a target"),
+        (lambda grid: grid.differences(0.1, x="steps"), "give a target"),
+    ],
+)
+@pytest.mark.filterwarnings("ignore::fedjax_sim.SimulationWarning")
+def test_an_argument_that_cannot_take_effect_is_warned_of(call, advice):
+    with pytest.warns(fs.SimulationWarning, match=advice):
         call(step_sizes())
 
 

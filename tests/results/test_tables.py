@@ -221,7 +221,6 @@ def test_single_runs_are_pooled_and_tuned_by_what_they_differ_in(folders):
         ({"format": "html"}, "choose from text, markdown, latex, csv"),
         ({"band": "range"}, "'sd' or 'ci'"),
         ({"decimals": -1}, "from 0 to"),
-        ({"x": "steps"}, "give a target"),
         ({"baseline": "FedAvg", "row": ["algorithm", *TUNED]}, "names several rows"),
         ({"baseline": "Scaffold", "best": TUNED}, "names no row; choose from 'FedAvg', 'FedProx'"),
         ({"row": "algorithm", "col": "algorithm"}, "both row and col"),
