@@ -15,9 +15,8 @@ from fedjax_sim.algorithms.base import (
     Step,
 )
 from fedjax_sim.algorithms.baselines import Alone, MinibatchSGD, Pooled
-from fedjax_sim.algorithms.diana import Diana
 from fedjax_sim.algorithms.ditto import Ditto
-from fedjax_sim.algorithms.ef21 import EF21
+from fedjax_sim.algorithms.estimates import EF21, Diana, FedVARP
 from fedjax_sim.algorithms.fedavg import FedAvg
 from fedjax_sim.algorithms.fedavgm import FedAvgM
 from fedjax_sim.algorithms.feddyn import FedDyn
@@ -26,7 +25,6 @@ from fedjax_sim.algorithms.fedmd import FedMD
 from fedjax_sim.algorithms.fednova import FedNova
 from fedjax_sim.algorithms.fedper import FedPer, FedRep
 from fedjax_sim.algorithms.fedprox import FedProx
-from fedjax_sim.algorithms.fedvarp import FedVARP
 from fedjax_sim.algorithms.fine_tune import FineTune
 from fedjax_sim.algorithms.gradient_tracking import GradientTracking
 from fedjax_sim.algorithms.ifca import IFCA
