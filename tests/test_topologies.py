@@ -121,7 +121,7 @@ def test_sparse_gaps_of_directed_and_of_very_slow_graphs():
 
 
 def test_a_gap_that_did_not_converge_is_refused(monkeypatch):
-    monkeypatch.setattr(topologies, "MAX_RESTARTS", 1)
+    monkeypatch.setattr(topologies.matrices, "MAX_RESTARTS", 1)
     with pytest.raises(fs.InputError, match="did not converge"):
         RandomRegular().spectral_gap(5000)
 

@@ -1,7 +1,6 @@
-"""Who hears whom when there is no server. Time and memory follow the number of edges."""
+"""The graphs, and the weights that their clients give one another."""
 
 import math
-import sys
 from typing import TYPE_CHECKING, Any
 
 import jax
@@ -9,18 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fedjax_sim.core.arguments import Count, Seed, frozen_array
-from fedjax_sim.core.errors import InputError, brief
+from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import Part, argument, fingerprint
-from fedjax_sim.core.tracing import is_traced
+from fedjax_sim.topologies import matrices
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
-
-__all__ = ["Complete", "Exponential", "Graph", "RandomRegular", "Ring", "Topology", "Torus"]
-
-MAX_EDGES = 50_000_000  # Directed, so a link between two clients counts twice.
-MAX_ROUNDING = 0.005  # How far from 1 the sums of a mixing matrix may be, and still be mended.
-MAX_RESTARTS = 1000  # Of the sparse eigensolver.
 
 
 class Topology(Part, module="topologies"):
@@ -36,9 +29,11 @@ class Topology(Part, module="topologies"):
             return value
         if isinstance(value, type) and issubclass(value, Topology):
             raise InputError(f"The topology is the class {value.__name__}; call it, as {value.__name__}().")
-        if _is_networkx(value):
+        if matrices.is_networkx(value):
             return Graph(adjacency=value)
-        matrix = _read(value, "A topology", f"{Topology.wanted()}, a NetworkX graph or a square matrix")
+        matrix = matrices.read(
+            value, "A topology", f"{Topology.wanted()}, a NetworkX graph or a square matrix"
+        )
         # Two linked clients have the one adjacency matrix whose rows sum to 1.
         is_binary, is_pair = (matrix.data == 1).all(), matrix.shape[0] == 2 and not matrix.trace()
         if is_binary and (is_pair or (matrix.sum(1) != 1).any()):
@@ -57,22 +52,22 @@ class Topology(Part, module="topologies"):
         from scipy import sparse
 
         with jax.disable_jit():  # A user's jitted helper would not see an edit to what it reads.
-            pairs = _as_array(self.edges(num_clients))
-        if pairs.shape != (0,) and not (pairs.shape[1:] == (2,) and _are_clients(pairs, num_clients)):
+            pairs = matrices.as_array(self.edges(num_clients))
+        if pairs.shape != (0,) and not (pairs.shape[1:] == (2,) and matrices.are_clients(pairs, num_clients)):
             raise InputError(
                 f"{type(self).__name__}.edges did not return pairs of clients; return a list or an array of "
                 f"pairs (k, j) of whole numbers from 0 to {num_clients - 1:,}."
             )
-        links = _links(pairs, num_clients)
-        _require_few(links.nnz, type(self).__name__)
-        _require_connected(links, type(self).__name__)
+        links = matrices.of_pairs(pairs, num_clients)
+        matrices.require_few(links.nnz, type(self).__name__)
+        matrices.require_connected(links, type(self).__name__)
         degrees = np.diff(links.indptr)
         links.data = 1 / (1 + np.maximum(np.repeat(degrees, degrees), degrees[links.indices]))
         return (links + sparse.diags_array(1 - links.sum(1))).tocsr()
 
     def spectral_gap(self, num_clients: int) -> float:
         """1 - ||W - 11'/N||_2: the least share of the clients' disagreement that one mixing removes."""
-        return _gap(self.mixing_matrix(num_clients))
+        return matrices.spectral_gap(self.mixing_matrix(num_clients))
 
 
 class Ring(Topology):
@@ -113,7 +108,7 @@ class Torus(Topology):
 
     def edges(self, num_clients: int) -> ArrayLike:
         shape = self._shape(num_clients)
-        _require_few(num_clients * sum(min(side - 1, 2) for side in shape), "The topology")
+        matrices.require_few(num_clients * sum(min(side - 1, 2) for side in shape), "The topology")
         grid = np.arange(num_clients).reshape(shape)
         return np.stack([[grid, grid], [np.roll(grid, 1, 0), np.roll(grid, 1, 1)]], -1).reshape(-1, 2)
 
@@ -136,7 +131,7 @@ class Complete(Topology):
     """Each client hears all the others, so one mixing gives each the mean."""
 
     def edges(self, num_clients: int) -> ArrayLike:
-        _require_few(num_clients * (num_clients - 1), "Complete")
+        matrices.require_few(num_clients * (num_clients - 1), "Complete")
         return np.transpose(np.triu_indices(num_clients, 1))
 
     def spectral_gap(self, num_clients: int) -> float:
@@ -151,14 +146,16 @@ class Exponential(Topology):
 
     def _hops(self, num_clients: int) -> np.ndarray:
         count = int(num_clients - 1).bit_length()
-        _require_few(num_clients * count, "Exponential")
+        matrices.require_few(num_clients * count, "Exponential")
         return np.array([0, *(2**j for j in range(count))])
 
     def mixing_matrix(self, num_clients: int) -> "csr_array":
         hops = self._hops(num_clients)
         own = np.arange(num_clients)
         heard = (own[:, None] + hops).ravel() % num_clients
-        return _matrix(own.repeat(len(hops)), heard, np.full(len(heard), 1 / len(hops)), num_clients)
+        return matrices.of_entries(
+            own.repeat(len(hops)), heard, np.full(len(heard), 1 / len(hops)), num_clients
+        )
 
     def spectral_gap(self, num_clients: int) -> float:
         if type(self) is not Exponential:
@@ -192,15 +189,17 @@ class RandomRegular(Topology):
                 raise InputError(
                     f"RandomRegular cannot give {size:,} clients a degree of {degree:,}, as {cause}."
                 )
-        _require_few(size * degree, "RandomRegular")
+        matrices.require_few(size * degree, "RandomRegular")
         random = np.random.RandomState(self.seed)  # Unlike Generator's, its draws are fixed for good.
         if degree == 2:
             return random.permutation(size)[np.asarray(Ring().edges(size))]
         if 2 * degree >= size:  # Draw the fewer edges that are missing. What is left is always connected.
-            return np.argwhere(np.triu(~_links(_regular(size, size - 1 - degree, random), size).toarray(), 1))
+            return np.argwhere(
+                np.triu(~matrices.of_pairs(_regular(size, size - 1 - degree, random), size).toarray(), 1)
+            )
         while True:
             pairs = _regular(size, degree, random)
-            if connected_components(_links(pairs, size))[0] == 1:
+            if connected_components(matrices.of_pairs(pairs, size))[0] == 1:
                 return pairs
 
 
@@ -223,10 +222,14 @@ class Graph(Topology):
         if value is None or name not in ("adjacency", "mixing"):
             return super()._conform(name, value)
         label = f"Graph's {name}"
-        if name == "adjacency" and _is_networkx(value):
-            value = _from_networkx(value)
-        matrix = _read(value, label, "a square matrix of numbers (a NetworkX graph goes in adjacency)")
-        entries = (_checked_adjacency if name == "adjacency" else _checked_mixing)(matrix, label).tocoo()
+        if name == "adjacency" and matrices.is_networkx(value):
+            value = matrices.from_networkx(value)
+        matrix = matrices.read(
+            value, label, "a square matrix of numbers (a NetworkX graph goes in adjacency)"
+        )
+        entries = (matrices.checked_adjacency if name == "adjacency" else matrices.checked_mixing)(
+            matrix, label
+        ).tocoo()
         return frozen_array(np.array([[entries.row], [entries.col], [entries.data]], float))
 
     def check(self) -> None:
@@ -234,7 +237,7 @@ class Graph(Topology):
             raise InputError("Graph takes exactly one matrix; give either adjacency or mixing.")
 
     def _given(self, num_clients: int) -> "csr_array":
-        matrix = _read(self.adjacency if self.mixing is None else self.mixing)
+        matrix = matrices.read(self.adjacency if self.mixing is None else self.mixing)
         if matrix.shape[0] != num_clients:
             raise InputError(
                 f"The Graph has {matrix.shape[0]:,} clients and the population has {num_clients:,}; change "
@@ -250,24 +253,10 @@ class Graph(Topology):
 
     def __repr__(self) -> str:
         name, kind = ("adjacency", int) if self.mixing is None else ("mixing", float)
-        matrix = _read(getattr(self, name))
+        matrix = matrices.read(getattr(self, name))
         if matrix.shape[0] <= 4:
             return f"Graph({name}={matrix.toarray().astype(kind).tolist()})"
         return f"Graph({name}=<{matrix.shape[0]} clients {fingerprint(getattr(self, name))[:6]}>)"
-
-
-def _matrix(rows: np.ndarray, columns: np.ndarray, entries: np.ndarray, size: int) -> "csr_array":
-    from scipy.sparse import csr_array
-
-    return csr_array((entries, (rows.astype(np.int32), columns.astype(np.int32))), shape=(size, size))
-
-
-def _links(pairs: np.ndarray, size: int) -> "csr_array":
-    """The adjacency matrix of some pairs, as booleans."""
-    first, second = pairs.reshape(-1, 2).T
-    one_way = _matrix(first, second, first != second, size)
-    one_way.eliminate_zeros()
-    return one_way + one_way.T
 
 
 def _regular(size: int, degree: int, random: np.random.RandomState) -> np.ndarray:
@@ -289,171 +278,3 @@ def _regular(size: int, degree: int, random: np.random.RandomState) -> np.ndarra
             is_free = (keys.take(keys.searchsorted(new), mode="clip") != new) & (new % (size + 1) != 0)
             swaps = is_free.all(0) & (np.bincount(np.r_[bad, other])[other] == 1)
             keys[bad[swaps]], keys[other[swaps]] = new[:, swaps]
-
-
-def _gap(mixing: "csr_array") -> float:
-    from scipy import sparse
-    from scipy.sparse import csgraph, linalg
-
-    size = mixing.shape[0]
-    if size <= 500:
-        return float(1 - np.linalg.norm(mixing.toarray() - 1 / size, 2))
-
-    def centred(x: np.ndarray) -> np.ndarray:
-        return x - x.mean()
-
-    def largest(apply: Any, length: int) -> tuple[float, np.ndarray]:
-        operator = linalg.LinearOperator((length, length), apply, dtype=float)
-        start = np.random.default_rng(0).normal(size=length)
-        try:
-            values, vectors = linalg.eigsh(operator, 1, v0=start, ncv=40, tol=1e-9, maxiter=MAX_RESTARTS)
-        except linalg.ArpackNoConvergence:
-            raise InputError(
-                f"The spectral gap of this graph of {size:,} clients did not converge, as when it mixes very "
-                "slowly; add edges between its distant parts, or use fewer clients."
-            ) from None
-        return values[0], vectors[:, 0]
-
-    # This Laplacian's eigenvalues are 1 ± the singular values of W, so the second lowest is the gap.
-    laplacian = (sparse.eye_array(2 * size) - sparse.block_array([[None, mixing], [mixing.T, None]])).tocsc()
-    place = np.argsort(csgraph.reverse_cuthill_mckee(laplacian, symmetric_mode=True))
-    if np.ptp(place[np.array(laplacian.nonzero())], axis=0).max() <= 5 * math.sqrt(2 * size):
-        # A thin graph, such as a ring or a grid, stalls plain iteration but is cheap to factorise.
-        solve = linalg.splu(laplacian[1:, 1:], "MMD_AT_PLUS_A", 0, options={"SymmetricMode": True}).solve
-        return float(1 / largest(lambda x: centred(np.r_[0, solve(centred(x)[1:])]), 2 * size)[0])
-    slowest = largest(lambda x: x + mixing.T @ centred(mixing @ x), size)[1]
-    return float(1 - np.linalg.norm(centred(mixing @ slowest)))
-
-
-def _require_few(edges: int, label: str) -> None:
-    if edges > MAX_EDGES:
-        raise InputError(
-            f"{label} has {edges:,} directed edges, above the limit of {MAX_EDGES:,}; use fewer clients, "
-            "or a sparser topology such as RandomRegular(degree=4)."
-        )
-
-
-def _require_connected(matrix: "csr_array", label: str) -> None:
-    from scipy.sparse.csgraph import connected_components
-
-    count, component = connected_components(matrix, directed=False)
-    if count > 1:
-        is_main = component == np.bincount(component).argmax()
-        raise InputError(
-            f"{label} is not connected: it has {count:,} components, and client {is_main.argmin()} is cut "
-            f"off from client {is_main.argmax()}; add edges that join them."
-        )
-
-
-def _is_networkx(value: Any) -> bool:
-    return isinstance(value, getattr(sys.modules.get("networkx"), "Graph", ()))
-
-
-def _from_networkx(graph: Any) -> "csr_array":
-    if graph.is_directed() or graph.is_multigraph():
-        raise InputError(
-            f"Graph's adjacency is a {type(graph).__name__}, but needs single, undirected edges; give "
-            "networkx.Graph(graph), or put a directed graph's weights in a matrix and give it as mixing."
-        )
-    clients = set(range(len(graph)))
-    if strays := [node for node in graph if node not in clients]:
-        raise InputError(
-            f"Graph's adjacency has the node {brief(strays[0])}, but clients are 0 to {len(graph) - 1:,}; "
-            "relabel the nodes, as networkx.convert_node_labels_to_integers(graph) does."
-        )
-    if not graph:
-        raise InputError("Graph's adjacency has no nodes; give it one for each client.")
-    return sys.modules["networkx"].to_scipy_sparse_array(graph, nodelist=range(len(graph)))
-
-
-def _as_array(value: Any) -> np.ndarray:
-    """`value` as floats, or as a lone NaN if it is not an array of real numbers."""
-    try:
-        array = np.asarray(value if hasattr(value, "shape") else list(value))
-        return array.astype(float, casting="same_kind", copy=False)
-    except (TypeError, ValueError):
-        return np.array(np.nan)
-
-
-def _are_clients(ids: np.ndarray, size: int) -> bool:
-    return bool(((ids >= 0) & (ids < size) & (ids == ids.round())).all())
-
-
-def _read(value: Any, label: str = "", wanted: str = "") -> "csr_array":
-    """A dense or sparse matrix, or the form that `Graph` keeps, as a sorted copy with no stored zeros."""
-    from scipy import sparse
-
-    if is_traced(value):
-        raise InputError(f"{label} is read on the host before the run, so it cannot be traced; use fs.sweep.")
-    given: Any = value if sparse.issparse(value) else _as_array(value)
-    if given.ndim == 3 and given.shape[:2] == (3, 1) and _are_clients(given[:2], given.shape[2]):
-        rows, columns, entries = given[:, 0]
-        given = _matrix(rows, columns, entries, int(given[:2].max(initial=0)) + 1)
-    if given.ndim != 2 or not given.shape[0] == given.shape[1] > 0 or given.dtype.kind == "c":
-        found = f"{given.dtype} of shape {given.shape}" if given.ndim > 1 else brief(value)
-        raise InputError(f"{label} cannot be {found}; give it {wanted}.")
-    count = given.count_nonzero() if sparse.issparse(given) else np.count_nonzero(given)
-    _require_few(int(count - np.count_nonzero(given.diagonal())), label)
-    matrix = sparse.csr_array(given, dtype=float, copy=True)
-    matrix.sum_duplicates()
-    matrix.eliminate_zeros()
-    _refuse(matrix, ~np.isfinite(matrix.data) | (matrix.data < 0), label, "give finite numbers of at least 0")
-    return matrix
-
-
-def _refuse(matrix: "csr_array", is_wrong: np.ndarray, label: str, fix: str) -> None:
-    """Raises `InputError` about the first stored entry that is wrong, if any is."""
-    if is_wrong.any():
-        entries, at = matrix.tocoo(), is_wrong.argmax()
-        raise InputError(
-            f"{label} has {entries.data[at]:g} at [{entries.row[at]}, {entries.col[at]}]; {fix}."
-        )
-
-
-def _checked_adjacency(matrix: "csr_array", label: str) -> "csr_array":
-    entries, one_way = matrix.tocoo(), matrix - matrix.T
-    unweighted = (
-        "give only 0 and 1, as networkx.Graph(graph.edges) does, or give a matrix of weights as mixing"
-    )
-    _refuse(matrix, matrix.data != 1, label, unweighted)
-    _refuse(
-        matrix, entries.row == entries.col, label, "remove self-loops, as each client hears itself anyway"
-    )
-    _refuse(one_way, one_way.data > 0, f"{label} is not symmetric: it", "mirror that edge, or use mixing")
-    _require_connected(matrix, label)
-    return matrix
-
-
-def _checked_mixing(matrix: "csr_array", label: str) -> "csr_array":
-    from scipy import sparse
-    from scipy.sparse.csgraph import connected_components
-
-    sums = np.array([matrix.sum(1), matrix.sum(0)])
-    errors = abs(sums - 1)
-    axis, line = np.unravel_index(errors.argmax(), errors.shape)
-    cause = (
-        f"{label} is not doubly stochastic: {('row', 'column')[axis]} {line} sums to {sums[axis, line]:.12g}"
-    )
-    if errors.max() > MAX_ROUNDING:
-        raise InputError(
-            f"{cause}; make every row and column sum to 1, or give a matrix of 0 and 1 as adjacency."
-        )
-    _require_connected(matrix, label)
-    if connected_components(sparse.block_array([[None, matrix], [matrix.T, None]]))[0] > 1:
-        raise InputError(
-            f"{label} has a spectral gap of 0, as when it is periodic, so a mixing may bring the models no "
-            "closer; let each client keep some of its own model, as (W + I) / 2 does."
-        )
-    exact = 1e-13 + 1e-15 * np.diff(matrix.indptr).max()
-    if errors.max() <= exact:
-        return matrix
-    for _ in range(1000):  # Sinkhorn's scaling, until each row's sum is its column's, as if symmetric.
-        rows = matrix.sum(1)
-        if abs(rows - matrix.sum(0)).max() <= exact / 4:
-            rest = 1 - rows / rows.max()
-            return _read(matrix / rows.max() + sparse.diags_array(np.where(rest > exact / 4, rest, 0)))
-        matrix.data /= rows.repeat(np.diff(matrix.indptr))
-        matrix.data /= matrix.sum(0)[matrix.indices]
-    raise InputError(
-        f"{cause}, and scaling did not mend it; give its entries to the full precision of float64."
-    )
