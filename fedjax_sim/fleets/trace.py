@@ -1,7 +1,7 @@
 """Availability as it was recorded: the part that names a table, and the arrays that a run looks it up in."""
 
 import math
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,6 @@ import numpy as np
 
 from fedjax_sim.core import trees
 from fedjax_sim.core.arguments import Count
-from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.frames import Frame
 from fedjax_sim.core.part import argument
 from fedjax_sim.core.streams import Stream
@@ -42,6 +41,8 @@ class Trace(Availability):
         encoding: the encoding of a text file.
     """
 
+    by_label: ClassVar[bool] = False  # type: ignore[misc]
+
     path: str | Frame
     client: str = "client"
     start: str = "start"
@@ -65,10 +66,6 @@ class Trace(Availability):
     @property
     def _read_by_host(self) -> tuple[str, ...]:
         return ("origin", "length")
-
-    def check(self) -> None:
-        if self.by_label:
-            raise InputError("A Trace itself says when each client is there; leave by_label out.")
 
 
 class _Replay(Availability):

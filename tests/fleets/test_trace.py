@@ -169,7 +169,7 @@ def test_ids_are_the_datas_own_and_may_name_held_out_clients(tmp_path):
         ("0,0,5", {"end": "stop"}, r"has no column 'stop'.* Trace\(end=...\)"),
         ("0,0,5", {"end": "Start"}, "three columns"),
         ("0,0,5", {"encoding": "utf-9"}, "no encoding"),
-        ("0,0,5", {"by_label": True}, "leave by_label out"),
+        ("0,0,5", {"by_label": True}, "no argument .by_label."),
         ("0,0,5\n" * 4, {}, "4 rows, above the limit of 3"),
     ],
 )
