@@ -24,12 +24,13 @@ from fedjax_sim.engine import layout as layouts
 from fedjax_sim.engine.layout import DeviceOptions, Layout, MemoryEstimate
 from fedjax_sim.experiment import Experiment, smoothness_of
 from fedjax_sim.fitted import held_out
+from fedjax_sim.fleets import Trace
 from fedjax_sim.planning import schedule
 from fedjax_sim.planning.accounting import Accounting
 from fedjax_sim.planning.assembly import assemble
 from fedjax_sim.privacy.base import Calibration
 from fedjax_sim.round.state import Plan
-from fedjax_sim.runner.program import Mapped
+from fedjax_sim.runner.program import Mapped, first_carry
 from fedjax_sim.tasks import Task
 from fedjax_sim.tasks.supervised.base import Supervised
 
@@ -110,7 +111,8 @@ class Planner:
         problem, of_task = self._problems.get(task) or self._built(task)
         if (of_algorithm := self._algorithms.get(algorithm)) is None:
             of_algorithm = self._algorithms[algorithm] = self._flat(algorithm)
-        rest = (*others.values(), noise)
+        # A trace is matched to the ids of a task's clients, which its problem does not hold.
+        rest = (*others.values(), noise, task if isinstance(plain.fleet.availability, Trace) else None)
         by_form: tuple[Any, ...] = of_task.form, of_algorithm.form, rest
         by_value: tuple[Any, ...] = of_task, of_algorithm, rest
         shared = self._shared.get(by_form)
@@ -322,8 +324,9 @@ class _Scope(enum.Enum):
 
 def _scopes(plan: Plan, runs: list[PlannedRun]) -> tuple[list[_Scope], int]:
     """The scope of each of a plan's arrays, and the bytes of those that a batch holds several of."""
-    # A row's runs share one clock.
-    moves_clock = plan.devices.availability is not None and (plan.has_own_steps or plan.routes is not None)
+    # A row's runs share one clock, and one count of the clients' turns.
+    sets_work = plan.has_own_steps or plan.routes is not None
+    moves_clock = sets_work and first_carry.eval_shape(plan).state.schedule is not None
 
     def scope(path: Any, leaf: np.ndarray) -> _Scope:
         field, is_whole = path[0].name, leaf.dtype.kind != "f"

@@ -7,6 +7,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.fleets import Fleet, Trace
 from fedjax_sim.planning import traces
+from fedjax_sim.runner.batching import Planner
 from tests.support.problems import assert_same_results
 
 pytestmark = [pytest.mark.unoptimised, pytest.mark.filterwarnings("ignore::fedjax_sim.SimulationWarning")]
@@ -138,6 +139,18 @@ def test_ids_are_the_datas_own_and_may_name_held_out_clients(tmp_path):
     assert stretches(text, tmp_path, base) == [[k, starts[id], 8] for k, id in enumerate(ids)]
     with pytest.raises(fs.InputError, match=r"Row 2 .* 'North', which the task lacks; did you mean 'north'"):
         stretches(text.replace("north", "North"), tmp_path, base)
+
+
+def test_tasks_of_one_call_each_find_their_own_clients():
+    def task(ids):
+        data = fs.data.Arrays(x=np.arange(4.0)[:, None], y=np.arange(4.0), clients=np.repeat(ids, 2))
+        return fs.tasks.Regression(data=data)
+
+    rows = pd.DataFrame({"client": ["b"], "start": [0], "end": [9]})
+    planner = Planner()
+    for ids in ["a", "b"], ["b", "c"]:
+        plan = planner.plan(0, traced(rows, fs.Experiment(task=task(ids))), None).shared.plan
+        assert plan.devices.availability.owners.tolist() == [ids.index("b")] * 2
 
 
 @pytest.mark.parametrize(

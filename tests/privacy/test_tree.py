@@ -138,6 +138,18 @@ def test_a_sweep_of_limits_is_its_runs_and_a_folder_goes_on_to_the_same_bits_wit
     assert cells[1].privacy["epsilon"] < cells[0].privacy["epsilon"]
 
 
+def test_cells_whose_clients_take_other_steps_keep_their_own_counts():
+    experiment = CROWD.replace(
+        {"task.num_clients": 6, "protocol.deadline": 3.5},
+        algorithm=fs.algorithms.ProxSkip(),
+        privacy=DPFTRL(),
+        rounds=6,
+    )
+    cells = fs.sweep(experiment, {"algorithm.p": [0.2, 0.9]}, devices=1).results
+    used = [fs.timeline(cell.experiment)["steps"].sum() for cell in cells]
+    assert [cell.metrics["gradients"][-1] for cell in cells] == used
+
+
 def test_uniform_cohorts_are_full_until_every_client_with_data_has_had_its_turn():
     holders = np.arange(0, 40, 3)
     task = fs.tasks.Custom(loss=absolute_error, data=holders / 2, clients=holders, init=0.0)
