@@ -43,7 +43,8 @@ class LoraError(Stage):
 
     def receive(self, message: Message, exchange: Exchange) -> tuple[Message, dict[str, Any]]:
         rows = message.rows[_NAME]
-        weights, moved = trees.select(message.rows["counted"], rows, trees.zeros(rows))
+        # Under privacy a rejected message is still counted, as zero, and its factors here hold NaN.
+        weights, moved = trees.select(message.rows["accepted"], rows, trees.zeros(rows))
         shares, start = weights / nonzero(weights.sum()), _factors(exchange.models.params)
         error = step = jnp.zeros((), float)
         for first in (name for name in moved if name.endswith(FIRST)):

@@ -89,6 +89,7 @@ def assemble(
         sampler=sampler,
         devices=devices.replace(availability=availability),
         max_cohort=max_cohort,
+        hides_shares=noise is not None,
         matmul_precision=e.matmul_precision,
         average=e.average,
         metrics=tuple(e.metrics.items()),

@@ -15,7 +15,7 @@ from fedjax_sim.algorithms.personal import Personal
 from fedjax_sim.attacks import Backdoor
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import Doubt, InputError
-from fedjax_sim.core.part import changed_values
+from fedjax_sim.core.part import changed_values, values
 from fedjax_sim.core.problem import Labelling, Problem
 from fedjax_sim.core.tracing import is_traced, on_host
 from fedjax_sim.experiment import Experiment
@@ -26,8 +26,9 @@ from fedjax_sim.planning.rehearsal import Rehearsal
 from fedjax_sim.protocols import Synchronous
 from fedjax_sim.round.client import MessageShapes
 from fedjax_sim.round.pipeline import Pipeline
-from fedjax_sim.schedules import Schedule
+from fedjax_sim.schedules import OverL, Schedule
 from fedjax_sim.tasks import Regression
+from fedjax_sim.tasks.supervised.base import Supervised
 from fedjax_sim.tasks.with_data import DataTask
 
 SECOND_FEEDBACK = Doubt(
@@ -50,6 +51,11 @@ _PLAIN_SLOTS = {"task", "algorithm", "rounds", "eval_every", "seed", "average", 
 def require_algorithm_fits(e: Experiment) -> None:
     """The checks that read no data, and so can come before a task is built."""
     _refuse_first(e.algorithm._clashes(e))
+    if e.privacy is not None and any(isinstance(step, OverL) for step in values(e.algorithm).values()):
+        raise InputError(
+            f"OverL measures L on the clients' data, which {_name(e.privacy)}'s noise does not hide; give "
+            "the step size as a number."
+        )
 
 
 def require_task_fits(e: Experiment, problem: Problem) -> None:
@@ -143,6 +149,11 @@ def notes(e: Experiment, problem: Problem, rehearsal: Rehearsal) -> Iterator[str
         yield SECOND_FEEDBACK
     if e.privacy is not None and e.privacy.unit == "example" and e.algorithm._overrides("client_objective"):
         yield f"Under {_name(e.privacy)}, {name}'s objective gets each example as a batch of its own."
+    if e.privacy is not None and isinstance(e.task, Supervised) and e.task.init is not None:
+        yield (
+            "epsilon takes init as public, and leaves out what training it cost. If a private run gave it, "
+            "use another seed here, since noise that is drawn twice can be cancelled."
+        )
     if "unknown" in uses:
         yield Doubt(
             f"{name} takes gradients inside a JAX branch, or a loop of unknown length, so "

@@ -267,6 +267,11 @@ class Account:
             notes.append(f"epsilon has no gain from sampling{' clients' * (unit == 'example')}: {reason}.")
         if isinstance(charge.repeats, Tally):
             notes.append("Each client is charged for the turns that it has with this seed, which are public.")
+        if rounds < self.rounds:
+            notes.append(
+                f"The run ended after {rounds:,} of its {self.rounds:,} rounds. If its metrics or models "
+                "decided that, epsilon does not cover the choice."
+            )
         if self.calibration is not None:
             notes.append(
                 f"The noise multiplier for epsilon={self.privacy.epsilon:g} after "

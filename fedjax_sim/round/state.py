@@ -12,7 +12,7 @@ from flax import struct
 from fedjax_sim.algorithms.base import Algorithm, Partly, Server
 from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.core.problem import ALONE, Problem, Team, static
+from fedjax_sim.core.problem import ALONE, Equal, Problem, Team, static
 from fedjax_sim.core.programs import Program
 from fedjax_sim.core.streams import Purpose, Stream
 from fedjax_sim.core.tracing import LoopLengths
@@ -59,6 +59,7 @@ class Plan(struct.PyTreeNode, kw_only=True):
         team, lanes: the devices that share the run, and how many clients each trains side by side.
         dense: the length of the loop over local steps, or None for the lanes' queue.
         widest: a bound on the clients' sizes, for an algorithm that needs all their examples at once.
+        hides_shares: whether clients must not learn p_k, and get 1 / N for it.
         own_metrics: from a plan and a state to the algorithm's own metrics, if it has any.
     """
 
@@ -82,6 +83,7 @@ class Plan(struct.PyTreeNode, kw_only=True):
     lengths: LoopLengths = static(LoopLengths())
     cost: Cost = static(Cost())
     widest: int | None = static(None)
+    hides_shares: bool = static(False)
     matmul_precision: str = static("highest")
     average: str | None = static(None)
     metrics: tuple[tuple[str, Callable[[Any], Any]], ...] = static(())
@@ -123,13 +125,14 @@ class Plan(struct.PyTreeNode, kw_only=True):
         planned, population = self.local_steps(ids), self.problem.population
         if not self.has_own_steps:
             return planned
+        shown = Equal(self.num_clients) if self.hides_shares else population
 
         def of_client(client_id: jax.Array, steps: jax.Array) -> jax.Array:
             client: Any = Partly(
                 "steps_in_round",
                 id=lambda: client_id,
                 size=lambda: population.size(client_id),
-                share=lambda: population.share(client_id),
+                share=lambda: shown.share(client_id),
                 round=lambda: this_round,
                 steps=lambda: steps,
                 key=lambda: self.stream(Purpose.CLIENT, this_round, client_id, Purpose.SAMPLING).key(),

@@ -329,6 +329,17 @@ def test_a_language_models_example_is_said_to_be_a_piece_of_a_text(privacy, is_s
     assert any("at most length=3 tokens, and not a text" in note for note in notes) == is_said
 
 
+def test_an_early_end_and_a_warm_start_are_said_to_lie_outside_epsilon():
+    books = account(HUNDRED)
+    assert "ended after 7 of its 20 rounds" in books.notes(spent(books, 7), 7, [])[-1]
+    assert "ended after" not in " ".join(quoted(books)[1])
+    cold = HUNDRED.replace(task=unequal_task())
+    warm = cold.replace({"task.init": jax.tree.map(np.asarray, fs.functional.init(cold).params)})
+    for experiment in cold, warm:
+        notes = Planner().plan(0, experiment, None).shared.accounting.notes
+        assert any("takes init as public" in note for note in notes) == (experiment is warm)
+
+
 def test_pld_without_sampling_is_the_gaussian_mechanisms_exact_curve():
     epsilon = spent(account(HUNDRED, privacy=LocalDP(noise_multiplier=8, accountant="pld")), 20)
     shift = 2 * math.sqrt(20) / 8
@@ -440,6 +451,10 @@ BY_LABEL = {"task": unequal_task(), "fleet": fs.fleets.Fleet(availability=fs.fle
         ],
         *[({**BY_LABEL, "privacy": kind()}, "labels") for kind in (CentralDP, LocalDP, ExampleDP)],
         ({"algorithm": fs.algorithms.Pooled()}, "use ExampleDP"),
+        *[
+            ({"algorithm": fs.algorithms.FedAvg(lr=fs.schedules.OverL()), "privacy": kind()}, "measures L")
+            for kind in (CentralDP, ExampleDP)
+        ],
         ({"attack": fs.attacks.ALIE()}, "voids"),
         ({"privacy": LocalDP(), "compression": fs.compression.TopK()}, "nothing would be saved"),
         ({"privacy": ExampleDP(), "algorithm": fs.algorithms.Scaffold(option=1)}, "option=2"),

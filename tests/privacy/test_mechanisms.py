@@ -68,6 +68,17 @@ def test_clients_are_clipped_and_count_alike(kind):
     assert result.metrics["epsilon"].tolist() == [0, math.inf]
 
 
+class ByShare(fs.algorithms.FedAvg):
+    def steps_in_round(self, client):
+        return (36 * client.share + 0.1).astype(int)
+
+
+@pytest.mark.parametrize(("privacy", "steps"), [(CentralDP(), [4] * 8), (None, [*range(1, 9)])])
+def test_no_clients_steps_depend_on_the_others_data(privacy, steps):
+    experiment = pulled(LENGTHS, privacy).replace(algorithm=ByShare())
+    assert fs.timeline(experiment).sort_values("client")["steps"].tolist() == steps
+
+
 def test_the_denominator_is_the_mean_cohort_whoever_came():
     experiment = pulled([5] * 8, CentralDP(noise_multiplier=0)).replace({"participation.rate": 0.4})
     results = [run(experiment.replace(seed=seed)) for seed in range(12)]
@@ -264,3 +275,20 @@ def test_a_batch_holds_distinct_examples_and_pairs_are_independent():
 @pytest.mark.parametrize("mean", [1e-6, 0.5, 10, 1000, 10**6])
 def test_a_count_past_the_table_is_rarer_than_a_draw_can_be(mean):
     assert stats.binom.sf(streams.binomial_limit(mean), 10**9, mean / 10**9) < 2.0**-64
+
+
+class FirstFails(fs.algorithms.FedAvg):
+    def client_direction(self, params, client, step):
+        return step.gradient * jnp.where(client.id == 0, jnp.nan, 1)
+
+
+@pytest.mark.filterwarnings("ignore::fedjax_sim.SimulationWarning")
+def test_loras_error_leaves_out_a_rejected_client_although_privacy_counts_it():
+    plain = fs.Experiment(
+        task=unequal_task(model=fs.models.LoRA(fs.models.Linear(), rank=1)),
+        algorithm=FirstFails(local_steps=3),
+        aggregator=fs.aggregators.Mean(weights="equal"),
+        rounds=1,
+    )
+    wanted, found = (run(plain.replace(privacy=one)).metrics["lora_error"][-1] for one in (None, CentralDP()))
+    assert 0 < found == pytest.approx(wanted, rel=1e-4)
