@@ -86,7 +86,7 @@ import sys, jax
 before = dict(jax.config.values)
 import fedjax_sim as fs
 assert all(jax.config.values[name] == value for name, value in before.items())
-assert not {"pandas", "matplotlib.pyplot", "sklearn"} & set(sys.modules)
+assert not {"pandas", "matplotlib.pyplot", "sklearn", "networkx"} & set(sys.modules)
 fs.Experiment(task=fs.tasks.RandomQuadratic())
 jax.config.update("jax_num_cpu_devices", 3)  # Raises once a backend has started.
 made = fs.use_cpu_cores(cap=2)

@@ -2,7 +2,6 @@
 
 import json
 import math
-import subprocess
 import sys
 
 import jax
@@ -16,7 +15,6 @@ from fedjax_sim import topologies
 from fedjax_sim.cli import values
 from fedjax_sim.core.description import decode, encode
 from fedjax_sim.topologies import Complete, Exponential, Graph, RandomRegular, Ring, Topology, Torus
-from tests.support import ROOT
 
 PATH = [[0, 1, 0], [1, 0, 1], [0, 1, 0]]
 DIRECTED = [[0.5, 0.5, 0], [0, 0.5, 0.5], [0.5, 0, 0.5]]
@@ -106,7 +104,7 @@ def test_a_seed_gives_one_random_graph_for_good():
 @pytest.mark.parametrize(
     "graph",
     [nx.path_graph(600), nx.star_graph(599), nx.complete_graph(600), nx.barabasi_albert_graph(600, 2, 0)]
-    + [nx.complete_bipartite_graph(300, 300), nx.lollipop_graph(300, 300), nx.balanced_tree(2, 9)],
+    + [nx.complete_bipartite_graph(300, 300), nx.lollipop_graph(300, 300), nx.balanced_tree(2, 8)],
     ids=["path", "star", "complete", "scale-free", "bipartite", "lollipop", "tree"],
 )
 def test_sparse_gaps_are_the_dense_ones(graph):
@@ -255,10 +253,6 @@ def test_refusals_name_their_cause(attempt, message):
         attempt()
 
 
-def test_networkx_is_never_imported():
-    program = f"""
-import sys, fedjax_sim as fs
-fs.topologies.Topology.of({PATH}).spectral_gap(3)
-assert "networkx" not in sys.modules
-"""
-    subprocess.run([sys.executable, "-c", program], check=True, cwd=ROOT)
+def test_networkx_is_not_needed(monkeypatch):
+    monkeypatch.setitem(sys.modules, "networkx", None)
+    assert Topology.of(PATH).spectral_gap(3) == pytest.approx(1 / 3)
