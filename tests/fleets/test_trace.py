@@ -7,6 +7,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.fleets import Fleet, Trace
 from fedjax_sim.planning import traces
+from fedjax_sim.runner.batching import Planner
 from tests.support.problems import assert_same_results
 
 pytestmark = [pytest.mark.unoptimised, pytest.mark.filterwarnings("ignore::fedjax_sim.SimulationWarning")]
@@ -140,6 +141,18 @@ def test_ids_are_the_datas_own_and_may_name_held_out_clients(tmp_path):
         stretches(text.replace("north", "North"), tmp_path, base)
 
 
+def test_tasks_of_one_call_each_find_their_own_clients():
+    def task(ids):
+        data = fs.data.Arrays(x=np.arange(4.0)[:, None], y=np.arange(4.0), clients=np.repeat(ids, 2))
+        return fs.tasks.Regression(data=data)
+
+    rows = pd.DataFrame({"client": ["b"], "start": [0], "end": [9]})
+    planner = Planner()
+    for ids in ["a", "b"], ["b", "c"]:
+        plan = planner.plan(0, traced(rows, fs.Experiment(task=task(ids))), None).shared.plan
+        assert plan.devices.availability.owners.tolist() == [ids.index("b")] * 2
+
+
 @pytest.mark.parametrize(
     ("rows", "more", "message"),
     [
@@ -169,7 +182,7 @@ def test_ids_are_the_datas_own_and_may_name_held_out_clients(tmp_path):
         ("0,0,5", {"end": "stop"}, r"has no column 'stop'.* Trace\(end=...\)"),
         ("0,0,5", {"end": "Start"}, "three columns"),
         ("0,0,5", {"encoding": "utf-9"}, "no encoding"),
-        ("0,0,5", {"by_label": True}, "leave by_label out"),
+        ("0,0,5", {"by_label": True}, "no argument .by_label."),
         ("0,0,5\n" * 4, {}, "4 rows, above the limit of 3"),
     ],
 )
