@@ -37,18 +37,11 @@ from fedjax_sim.theory.linearity import origins
 
 # Of the state; of the Jacobians of all the cohorts that are tried; and how many cohorts are listed in full.
 MAX_STATE, MAX_NUMBERS, MAX_COHORTS = 4000, 3 * 10**8, 2000
+_MAX_CLIENTS = MAX_NUMBERS // MAX_STATE
 _NUMBERS_AT_ONCE = 2 * 10**6
 _ROUNDING = 1e-9
-_ACTING_SLOTS = (
-    "algorithm",
-    "fleet",
-    "protocol",
-    "attack",
-    "compression",
-    "privacy",
-    "transport",
-    "aggregator",
-)
+_ACTING_SLOTS = "fleet", "protocol", "attack", "compression", "privacy", "transport", "aggregator"
+_OPERATIONS = {"mul": "a product", "dot_general": "a product", "div": "a quotient"}
 
 
 class RoundMap(NamedTuple):
@@ -94,33 +87,33 @@ class LinearRound:
         while True:
             matrices, noises, errors, state = program(plan, state, cohorts.each, self._form)
             if np.max(errors) > _ROUNDING:
-                raise self._refusal("a stop_gradient or a custom derivative hides a part of it")
+                raise _refusal(self.experiment, "a stop_gradient or a custom derivative hides a part of it")
             yield cohorts.moments(np.asarray(matrices), np.asarray(noises))
 
     def _read_trace(self) -> tuple["_Form", bool]:
         arguments = self._first, self._plan.seed, _no_noise(self._plan), trees.take(self._cohorts.each, 0)
-        jaxpr = _next_state.trace(self._plan, *arguments).jaxpr.jaxpr
+        jaxpr = _next_state.trace(self._plan, *arguments).jaxpr
         # The trace's inputs are the plan's arrays, the state's, the seed, the noise and the cohort's.
         count, first = len(jax.tree.leaves(self._first)), len(jax.tree.leaves(self._plan))
-        seed, noise, *cohort = range(first + count, len(jaxpr.invars))
+        seed, noise, *cohort = range(first + count, len(jaxpr.in_avals))
         reads = {first + n: one.inputs for n, one in enumerate(origins(jaxpr))}
         places = jax.tree.unflatten(jax.tree.structure(self._first), reads)
         model = places.server.params.tree
 
         needed = _closure({model}, lambda found: {n for one in found for n in reads.get(one, ())})
         if seed in needed:
-            raise self._refusal("it draws random numbers beside the cohort and the gradients' noise")
+            raise _refusal(
+                self.experiment, "it draws random numbers beside the cohort and the gradients' noise"
+            )
         moving = _closure({model, noise}, lambda found: {n for n in reads if reads[n] & found})
         each = origins(jaxpr, frozenset(moving))
-        if operations := sorted({name for n in needed & reads.keys() for name in each[n - first].nonlinear}):
-            what = {"mul": "a product", "dot_general": "a product", "div": "a quotient"}.get(
-                operations[0], operations[0]
-            )
-            raise self._refusal(f"it takes {what} of what depends on the model")
+        if operations := {name for n in needed & reads.keys() for name in each[n - first].nonlinear}:
+            what = _OPERATIONS.get(min(operations), min(operations))
+            raise _refusal(self.experiment, f"it takes {what} of what depends on the model")
         # The other arrays, such as counters, are the same in every run.
         fixed = needed & reads.keys() - moving
         if len(self._cohorts.each.ids) > 1 and any(reads[n] & set(cohort) for n in fixed):
-            raise self._refusal("it remembers who was drawn, apart from the model")
+            raise _refusal(self.experiment, "it remembers who was drawn, apart from the model")
         order = [model, *sorted(needed & moving - {model, noise})]
         after = jax.tree.leaves(_next_state(self._plan, *arguments)) if fixed else []
         is_steady = all(
@@ -137,12 +130,9 @@ class LinearRound:
                 f"have {size:,} and {numbers:,}; use fewer clients, dimensions or local steps."
             )
 
-    def _refusal(self, cause: str) -> InputError:
-        return _refusal(self.experiment, cause)
-
 
 def _refusal(e: Experiment, cause: str) -> InputError:
-    acting = [slot for slot in _ACTING_SLOTS if slot == "algorithm" or slot in changed_values(e)]
+    acting = ["algorithm", *(slot for slot in _ACTING_SLOTS if slot in changed_values(e))]
     parts = " with ".join(type(getattr(e, slot)).__name__ for slot in acting)
     return InputError(
         f"Exact means need a round that is linear in its state, and that of {parts} is not: {cause}. Average "
@@ -172,10 +162,8 @@ def _prepared(e: Experiment, problem: Any) -> Plan:
         raise InputError(
             f"{type(e.algorithm).__name__} has no one model whose gap could be known; use another."
         )
-    if plan.max_cohort > MAX_NUMBERS // MAX_STATE:
-        raise InputError(
-            f"Exact means take a cohort of at most {MAX_NUMBERS // MAX_STATE:,}; use fewer clients."
-        )
+    if plan.num_clients > _MAX_CLIENTS:
+        raise InputError(f"Exact means try each client, of {_MAX_CLIENTS:,} at most; use fewer.")
     plan = plan.replace(
         trainer=_Trainer() if type(plan.trainer) is Trainer else plan.trainer, lanes=plan.max_cohort
     )
@@ -278,9 +266,8 @@ def _maps(plan: Plan, state: State, cohorts: Cohort, form: _Form) -> Any:
     rows = next(n for n in range(rows, 0, -1) if len(start) % n == 0)
     at_once = max(1, _NUMBERS_AT_ONCE // (10 * rows * width))
     at_once = next(n for n in range(at_once, 0, -1) if len(cohorts.ids) % n == 0)
-    return *jax.lax.map(of_cohort, cohorts, batch_size=at_once), after(start, blank, trees.take(cohorts, 0))[
-        1
-    ]
+    following = after(start, blank, trees.take(cohorts, 0))[1]
+    return *jax.lax.map(of_cohort, cohorts, batch_size=at_once), following
 
 
 class _Cohorts(NamedTuple):
@@ -309,14 +296,8 @@ class _Cohorts(NamedTuple):
                 f"Exact means do not cover {type(rule).__name__} under {e.protocol} and {e.fleet}; use "
                 "Full(), or Uniform, Weighted or Poisson under Synchronous() with no availability."
             )
-        if size > MAX_NUMBERS // MAX_STATE:
-            raise InputError(
-                f"Exact means try each client, of {MAX_NUMBERS // MAX_STATE:,} at most; use fewer."
-            )
-        shares, draws = (
-            np.asarray(plan.problem.population.share(jnp.arange(size))),
-            getattr(rule, "cohort", 0),
-        )
+        shares = np.asarray(plan.problem.population.share(jnp.arange(size)))
+        draws = getattr(rule, "cohort", 0)
         counts = {
             "Uniform": math.comb(size, draws),
             "Weighted": math.comb(size + draws - 1, draws),
@@ -366,10 +347,8 @@ def _listed(
     """Every cohort of a rule, with its chance."""
     if name == "Weighted":
         for cohort in itertools.combinations_with_replacement(range(size), draws):
-            orders = math.factorial(draws) // math.prod(
-                map(math.factorial, collections.Counter(cohort).values())
-            )
-            yield cohort, orders * chances[list(cohort)].prod()
+            repeats = math.prod(map(math.factorial, collections.Counter(cohort).values()))
+            yield cohort, math.factorial(draws) // repeats * chances[list(cohort)].prod()
         return
     for count in range(size + 1) if name == "Poisson" else [draws]:
         chance = (
@@ -380,10 +359,8 @@ def _listed(
 
 def _as_cohorts(listed: Any, expected: np.ndarray, places: int) -> Cohort:
     """A row for each list of draws."""
-    ids, draws = (
-        np.full((len(listed), places), len(expected), np.int32),
-        np.zeros((len(listed), places), np.int32),
-    )
+    draws = np.zeros((len(listed), places), np.int32)
+    ids = np.full_like(draws, len(expected))
     for row, drawn in enumerate(listed):
         own, counts = np.unique(np.array(drawn, int), return_counts=True)
         ids[row, : len(own)], draws[row, : len(own)] = own, counts

@@ -1,7 +1,7 @@
 """Proves from a trace that its result is a sum of numbers times vectors, or finds what stands in the way.
 
-Each value gets a kind, and an operation that is not known to keep a kind spoils its results. No number is
-tried, so a branch counts even if no run takes it. The model's axis is known by its length, `DIM`.
+Each value gets a kind, and an operation that is not known to keep a kind spoils its results. The model's axis
+is known by its length, `DIM`.
 """
 
 import math
@@ -14,6 +14,7 @@ from jax.extend import core
 
 from fedjax_sim.core.programs import jaxprs_in
 from fedjax_sim.engine.rewriting import equations, scan_counts
+from fedjax_sim.theory.linearity import LINEAR_IN, MOVES, Reader
 
 DIM = 509  # A prime, which no reshape can split.
 
@@ -23,19 +24,6 @@ GRADIENT, RANDOM, LOSS, EXAMPLES = "gradient", "reads a random key", "reads a lo
 _SOUND = {ZERO, NUMBER, VECTOR}
 _MARK = "worst_case "
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
-_MOVES = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "slice", "split", "rev", "copy", "tile"}
-_MOVES |= {"unstack", "stop_gradient", "device_put"}
-_SUMS = {"add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "concatenate", "stack", "pad"}
-# The operands in which an operation is linear, if its others are numbers.
-_LINEAR_IN = {
-    **dict.fromkeys((*_MOVES, *_SUMS, "convert_element_type"), slice(None)),
-    **dict.fromkeys(("div", "gather", "dynamic_slice"), slice(1)),
-    **dict.fromkeys(("scatter", "scatter-add"), slice(0, 3, 2)),
-    "dynamic_update_slice": slice(2),
-    "select_n": slice(1, None),
-}
 _ELEMENTWISE = {"mul", "pow", "integer_pow", "square", "sqrt", "rsqrt", "exp", "log", "abs", "sign", "max"}
 _ELEMENTWISE |= {"min", "eq", "ne", "lt", "le", "gt", "ge", "and", "or", "not", "is_finite"}
 
@@ -52,20 +40,14 @@ def marked(kind: str, function: Callable[..., Any] = lambda value: value + 0) ->
 
 def flaw(traced: core.ClosedJaxpr, arguments: Sequence[Any]) -> str | None:
     """What keeps the first result from being linear, as words that follow "it"; or None."""
-    kind = _Reader().call(traced, list(map(_of_constant, arguments)))[0]
+    reader = _Kinds()
+    kind = reader.call(traced, list(map(reader.of_constant, arguments)))[0]
     return None if kind in _SOUND else kind
 
 
 def _as_array(value: Any) -> np.ndarray:
     is_key = isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
     return np.asarray(jax.random.key_data(value) if is_key else value)
-
-
-def _of_constant(value: Any) -> str:
-    array = _as_array(value)
-    if DIM in array.shape and (array != array.flat[0]).any():
-        return "treats coordinates differently"
-    return NUMBER if array.any() else ZERO
 
 
 def _joined(*kinds: str) -> str:
@@ -77,61 +59,42 @@ def _joined(*kinds: str) -> str:
     return NUMBER if NUMBER in kinds else ZERO
 
 
-def _under(condition: str, kinds: list[str]) -> list[str]:
-    """The kinds of results that a condition decides on."""
-    return kinds if condition in _SOUND else [condition] * len(kinds)
+class _Kinds(Reader[str]):
+    def of_constant(self, value: Any) -> str:
+        array = _as_array(value)
+        if DIM in array.shape and (array != array.flat[0]).any():
+            return "treats coordinates differently"
+        return NUMBER if array.any() else ZERO
 
+    def either(self, *facts: str) -> str:
+        return _joined(*facts)
 
-class _Reader:
-    def __init__(self) -> None:
-        self._known: dict[Any, list[str]] = {}
+    def under(self, condition: str, fact: str) -> str:
+        return fact if condition in _SOUND else condition
 
-    def call(self, function: Any, given: list[str]) -> list[str]:
-        """The kinds of a trace's results."""
-        if (key := (id(function), *given)) not in self._known:
-            jaxpr, constants = getattr(function, "jaxpr", function), getattr(function, "consts", ())
-            values = [*map(_of_constant, constants), *given]
-            kinds = dict(zip((*jaxpr.constvars, *jaxpr.invars), values, strict=True))
-
-            def read(variables: Any) -> list[str]:
-                return [_of_constant(v.val) if isinstance(v, core.Literal) else kinds[v] for v in variables]
-
-            for equation in jaxpr.eqns:
-                found = self._equation(equation, read(equation.invars))
-                kinds.update(zip(equation.outvars, found, strict=True))
-            self._known[key] = read(jaxpr.outvars)
-        return self._known[key]
-
-    def _equation(self, equation: Any, given: list[str]) -> list[str]:
-        name, params = equation.primitive.name, equation.params
+    def results(self, equation: Any, given: list[str]) -> list[str]:
         if mark := _mark_of(equation):
             return [_of_mark(mark, given)] * len(equation.outvars)
-        if name in _CALLS:
-            body = next(params[key] for key in ("jaxpr", "call_jaxpr", "call") if key in params)
-            return self.call(body, given)
-        if name == "cond":
-            each = [self.call(branch, given[1:]) for branch in params["branches"]]
-            return _under(given[0], list(map(_joined, *each)))
-        if name == "while":
-            first, start = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
-            last = self._settled(params["body_jaxpr"], given[first:start], given[start:], [])
-            return _under(self.call(params["cond_jaxpr"], given[:first] + last)[0], last)
-        if name == "scan" and (counts := scan_counts(equation)):
-            start, end = counts[0], sum(counts)
-            rows = [*equation.invars[end:], *equation.outvars[end - start :]]
+        if equation.primitive.name == "scan" and (counts := scan_counts(equation)):
+            rows = [*equation.invars[sum(counts) :], *equation.outvars[counts[1] :]]
             if any(row.aval.shape[0] == DIM for row in rows):
                 return ["loops over coordinates"] * len(equation.outvars)
-            return self._settled(params["jaxpr"], given[:start], given[start:end], given[end:])
-        return [_of_operation(equation, given)] * len(equation.outvars)
+        return super().results(equation, given)
 
-    def _settled(self, body: Any, before: list[str], carried: list[str], after: list[str]) -> list[str]:
-        """The kinds of a loop's results, for any number of turns."""
-        while True:
-            results = self.call(body, before + carried + after)
-            renewed = list(map(_joined, carried, results))
-            if renewed == carried:
-                return carried + results[len(carried) :]
-            carried = renewed
+    def of_operation(self, equation: Any, given: list[str]) -> str:
+        name = equation.primitive.name
+        if not _SOUND.issuperset(given):
+            kind = _joined(*given)
+            return "changes examples" if kind == EXAMPLES and name not in MOVES else kind
+        if name.startswith("random_"):
+            return RANDOM
+        hides_marks = any(map(_mark_of, equations(tuple(equation.params.values()))))
+        if hides_marks or equation.effects or name.endswith("callback"):
+            return f"uses {name}, whose result is unknown"
+        kind = _if_alike(equation, given)
+        if kind in _SOUND and not _treats_coordinates_alike(equation):
+            return f"mixes coordinates, or treats them differently ({name})"
+        return kind
 
 
 def _mark_of(equation: Any) -> str:
@@ -145,22 +108,6 @@ def _of_mark(kind: str, given: list[str]) -> str:
     return _joined(VECTOR, point, *(kind for kind in client if kind not in (ZERO, NUMBER, EXAMPLES)))
 
 
-def _of_operation(equation: Any, given: list[str]) -> str:
-    name = equation.primitive.name
-    if not _SOUND.issuperset(given):
-        kind = _joined(*given)
-        return "changes examples" if kind == EXAMPLES and name not in _MOVES else kind
-    if name.startswith("random_"):
-        return RANDOM
-    hides_marks = any(map(_mark_of, equations(tuple(equation.params.values()))))
-    if hides_marks or equation.effects or name.endswith("callback"):
-        return f"uses {name}, whose result is unknown"
-    kind = _if_alike(equation, given)
-    if kind in _SOUND and not _treats_coordinates_alike(equation):
-        return f"mixes coordinates, or treats them differently ({name})"
-    return kind
-
-
 def _if_alike(equation: Any, given: list[str]) -> str:
     """The kind of an operation's results, if it does the same in every coordinate."""
     name = equation.primitive.name
@@ -170,7 +117,7 @@ def _if_alike(equation: Any, given: list[str]) -> str:
         if given == [VECTOR, VECTOR]:
             return "multiplies two vectors, as a norm or a square does"
         return next(kind for kind in (ZERO, VECTOR, NUMBER) if kind in given)
-    linear = range(len(given))[_LINEAR_IN.get(name, slice(0))]
+    linear = range(len(given))[LINEAR_IN.get(name, slice(0))]
     if any(kind == VECTOR and place not in linear for place, kind in enumerate(given)):
         return f"applies {name} to a vector"
     if name == "convert_element_type" and given == [VECTOR]:
@@ -191,10 +138,10 @@ def _treats_coordinates_alike(equation: Any) -> bool:
     if name == "dot_general":
         contracted = zip(shapes, params["dimension_numbers"][0], strict=False)
         return all(shape[axis] != DIM for shape, axes in contracted for axis in axes)
-    if name not in _LINEAR_IN:
+    if name not in LINEAR_IN:
         return False
     # Each operand that is moved holds whole vectors, or is one number for all their coordinates.
-    moved = shapes[: len(equation.invars)][_LINEAR_IN[name]]
+    moved = shapes[: len(equation.invars)][LINEAR_IN[name]]
     if name in ("add", "add_any", "sub", "div", "select_n"):
         return True
     if any(DIM not in shape for shape in (moved[:1] if name == "pad" else moved)):
