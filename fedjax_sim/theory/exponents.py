@@ -11,7 +11,6 @@ from typing import NamedTuple
 import numpy as np
 
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.theory.rates import GEOMETRIC, jackknife
 
 # Logarithms that differ by less are one value, as a measured constant carries float32's rounding.
 SAME = 1e-5
@@ -23,6 +22,8 @@ _TANGLED = 0.95
 _BEND = 0.25
 # A point is off the law if it misses it by more than this factor.
 _MISS = 1.5
+# Points are geometric if a line in x misses their logarithm by under this share of what a line in log x does.
+GEOMETRIC = 0.2
 
 Axes = Mapping[str, np.ndarray]
 
@@ -43,9 +44,12 @@ class Plane(NamedTuple):
         slopes = (log_y - log_y.mean()) @ weights
         residuals = log_y - log_y.mean() - centred @ slopes
         variance = residuals @ residuals / (len(log_y) - len(slopes) - 1)
-        return cls(
-            slopes, weights, residuals, jackknife(values, weights), np.sqrt(variance * (weights**2).sum(0))
-        )
+        scatter_errors = np.sqrt(variance * (weights**2).sum(0))
+        return cls(slopes, weights, residuals, _jackknife(values, weights), scatter_errors)
+
+    @property
+    def misfit(self) -> float:
+        return float(np.linalg.norm(self.residuals))
 
     def margins(self, seeds: int, confidence: float) -> np.ndarray:
         """Half of each slope's interval: Student's, over seeds or over the points, whichever is wider."""
@@ -58,6 +62,16 @@ class Plane(NamedTuple):
     def shifts(self, slack: np.ndarray) -> np.ndarray:
         """The most that each slope moves if each point's logarithm is lower by up to its `slack`."""
         return np.maximum(slack @ self.weights.clip(min=0), -slack @ self.weights.clip(max=0))
+
+
+def _jackknife(values: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """The standard error of log(mean over seeds) @ weights, from leaving out each seed. It is 0 for one."""
+    if len(values) == 1:
+        return np.zeros(weights.shape[1:])
+    # Summing the others afresh, since total - own cancels where one seed dwarfs the rest.
+    before, after = np.zeros((2, *values.shape))
+    before[1:], after[:-1] = np.cumsum(values[:-1], axis=0), np.cumsum(values[:0:-1], axis=0)[::-1]
+    return np.sqrt((len(values) - 1) * np.var(np.log(before + after) @ weights, axis=0))
 
 
 def logarithms(axes: Axes) -> np.ndarray:
@@ -92,12 +106,11 @@ def doubt_of_shape(axes: Axes, values: np.ndarray, plane: Plane) -> str | None:
     """Why the points are no power law, if that shows above the seeds' noise."""
     logs, names = logarithms(axes), list(axes)
     centred = logs - (logs.min(axis=0) + logs.max(axis=0)) / 2
-    noise = jackknife(values, np.eye(len(logs)))
-    misfit = np.linalg.norm(plane.residuals)
+    noise = _jackknife(values, np.eye(len(logs)))
+    is_clear = plane.misfit > max(float(np.linalg.norm(noise)), SAME)
     for place, (name, own) in enumerate(axes.items()):
         linear = Plane.of(np.column_stack([np.delete(logs, place, axis=1), own / own.max()]), values)
-        is_clear = misfit > max(float(np.linalg.norm(noise)), SAME)
-        if is_clear and np.linalg.norm(linear.residuals) < GEOMETRIC * misfit:
+        if is_clear and linear.misfit < GEOMETRIC * plane.misfit:
             return (
                 f"they fit exp({linear.slopes[-1] / own.max():.3g} * {name}) far better, which is geometric"
             )

@@ -14,6 +14,7 @@ from fedjax_sim.experiment import TOTALS
 from fedjax_sim.results.grid import Cell, is_number
 from fedjax_sim.results.result import Result
 from fedjax_sim.results.sweep import Sweep
+from fedjax_sim.theory.exponents import GEOMETRIC, Plane
 from fedjax_sim.theory.inputs import cells_of, running_mean, selection
 
 MIN_POINTS = 4
@@ -24,9 +25,7 @@ _FLAT = 0.1
 _SHALLOW = 0.2
 # A curve is noisy if it rises between more than this share of its points.
 _JITTER = 0.2
-# A curve is geometric if a line in x misses its logarithm by under this share of what a line in log x does.
-GEOMETRIC = 0.2
-# Above this share, the curve could be either.
+# Where a line in x misses by this share of what a line in log x does, or more, the curve could be either.
 _EITHER = 0.5
 # A curve whose logarithm spans less than this has only moved by rounding.
 _STILL = 1e-6
@@ -166,7 +165,8 @@ def _rate(
     """The line of log y on `places`, which are `xs` or their logarithms, after a warning of any `doubt`."""
     from scipy import stats
 
-    line = _fit(places, curves)
+    line, measured = _fit(places, curves), curves.mean(axis=0)
+    intercept = float(np.log(measured).mean() - line.slope * places.mean())
     if doubt:
         caveat = " With one seed, noise can look the same." * (len(curves) == 1)
         warnings.warn(f"The curve of {y} {doubt}{caveat}", SimulationWarning, stacklevel=3)
@@ -177,12 +177,12 @@ def _rate(
     return kind(
         slope=line.slope,
         interval=interval,
-        coefficient=math.exp(line.intercept) if line.intercept < 709 else math.inf,
+        coefficient=math.exp(intercept) if intercept < 709 else math.inf,
         floor=floor,
         x=x,
         xs=xs,
-        ys=np.exp(line.intercept + line.slope * places),
-        measured=curves.mean(axis=0),
+        ys=np.exp(intercept + line.slope * places),
+        measured=measured,
     )
 
 
@@ -248,36 +248,20 @@ class _Fit(NamedTuple):
     """A line through log y. `error` is the larger of its slope's standard errors from seeds and residuals."""
 
     slope: float
-    intercept: float
     seed_error: float
     error: float
+    misfit: float
 
 
 def _fit(places: np.ndarray, curves: np.ndarray) -> _Fit:
     """Least squares. Points along a run are correlated and seeds are not, so seeds are jackknifed."""
-    log_y, seeds = np.log(curves.mean(axis=0)), len(curves)
-    centred = places - places.mean()
-    weights = centred / (centred @ centred)
-    slope = float(weights @ log_y)
-    residuals = log_y - log_y.mean() - slope * centred
-    scatter_error = math.sqrt(residuals @ residuals / (len(log_y) - 2) * (weights @ weights))
-    seed_error = float(jackknife(curves, weights))
-    if seeds == 1 and (np.diff(log_y) > 0).mean() > _JITTER and residuals.any():
+    line = Plane.of(places[:, None], curves)
+    residuals, seed_error, scatter_error = line.residuals, line.seed_errors.item(), line.scatter_errors.item()
+    if len(curves) == 1 and (np.diff(curves[0]) > 0).mean() > _JITTER and residuals.any():
         # One noisy run wanders, so its neighbouring points are not independent evidence.
-        correlation = np.clip(residuals[1:] @ residuals[:-1] / (residuals @ residuals), 0, 1 - 2 / len(log_y))
+        correlation = np.clip(residuals[1:] @ residuals[:-1] / line.misfit**2, 0, 1 - 2 / len(places))
         scatter_error *= math.sqrt((1 + correlation) / (1 - correlation))
-    intercept = float(log_y.mean() - slope * places.mean())
-    return _Fit(slope, intercept, seed_error, max(seed_error, scatter_error))
-
-
-def jackknife(curves: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    """The standard error of log(mean over seeds) @ weights, from leaving out each seed. It is 0 for one."""
-    if len(curves) == 1:
-        return np.zeros(weights.shape[1:])
-    # Summing the others afresh, since total - own cancels where one seed dwarfs the rest.
-    before, after = np.zeros((2, *curves.shape))
-    before[1:], after[:-1] = np.cumsum(curves[:-1], axis=0), np.cumsum(curves[:0:-1], axis=0)[::-1]
-    return np.sqrt((len(curves) - 1) * np.var(np.log(before + after) @ weights, axis=0))
+    return _Fit(line.slopes.item(), seed_error, max(seed_error, scatter_error), line.misfit)
 
 
 def _stretch(places: np.ndarray, curves: np.ndarray, start: float, stop: float) -> _Fit:
@@ -290,17 +274,16 @@ def _stretch(places: np.ndarray, curves: np.ndarray, start: float, stop: float) 
 
 def _diagnose(xs: np.ndarray, curves: np.ndarray, x: str) -> tuple[bool, str]:
     """Whether the curve hits a floor, and the end of a warning on that or a bend, if there is one."""
-    log_y = np.log(curves.mean(axis=0))
-    (rate, geometric), (_, power) = _line(xs, log_y), _line(np.log(xs), log_y)
-    if geometric < GEOMETRIC * power:
+    geometric, power = _fit(xs, curves), _fit(np.log(xs), curves)
+    if geometric.misfit < GEOMETRIC * power.misfit:
         return False, (
-            f"is geometric here, like exp({rate:.3g} * {x}), and so no power law: its slope only reflects "
-            "the window. Use fit_geometric, and plot it with a linear x axis."
+            f"is geometric here, like exp({geometric.slope:.3g} * {x}), and so no power law: its slope only "
+            "reflects the window. Use fit_geometric, and plot it with a linear x axis."
         )
 
     part = functools.partial(_stretch, np.log(xs), curves)
     head, tail = part(0, 2 / 3), part(2 / 3, 1)
-    if abs(_fit(np.log(xs), curves).slope) < _FLAT and head.slope > -_SHALLOW:
+    if abs(power.slope) < _FLAT and head.slope > -_SHALLOW:
         return True, f"lies on a floor throughout the window; {_FLOORS}"
     for end in (tail, part(5 / 6, 1)):
         is_flat = max(head.slope / 2, -_SHALLOW - 2 * end.error) < end.slope
@@ -312,21 +295,20 @@ def _diagnose(xs: np.ndarray, curves: np.ndarray, x: str) -> tuple[bool, str]:
             f"is no power law here: its slope goes from {head.slope:.2f} to {tail.slope:.2f}; start the "
             "window later, if it straightens out."
         )
-    if geometric < power:
+    if geometric.misfit < power.misfit:
         return False, "fits a geometric rate better than a power law; widen the window, or add seeds."
     return False, ""
 
 
 def _diagnose_geometric(xs: np.ndarray, curves: np.ndarray, x: str) -> tuple[bool, str]:
     """As `_diagnose`, for a line in `xs` themselves."""
-    log_y = np.log(curves.mean(axis=0))
-    (_, geometric), (slope, power) = _line(xs, log_y), _line(np.log(xs), log_y)
-    if np.ptp(log_y) < _STILL:
+    geometric, power = _fit(xs, curves), _fit(np.log(xs), curves)
+    if np.ptp(np.log(curves.mean(axis=0))) < _STILL:
         return True, f"lies on a floor throughout the window; {_FLOORS}"
-    if power < GEOMETRIC * geometric:
+    if power.misfit < GEOMETRIC * geometric.misfit:
         return False, (
-            f"is a power law here, like {x}^{slope:.3g}, and so not geometric: its factor only reflects the "
-            "window. Use fit_rate."
+            f"is a power law here, like {x}^{power.slope:.3g}, and so not geometric: its factor only "
+            "reflects the window. Use fit_rate."
         )
     head, end, tail = (_stretch(xs, curves, *ends) for ends in ((0, 1 / 3), (5 / 6, 1), (1 / 2, 1)))
     for late in (end, tail):
@@ -335,16 +317,9 @@ def _diagnose_geometric(xs: np.ndarray, curves: np.ndarray, x: str) -> tuple[boo
             return True, f"hits a floor: {change}; {_FLOORS}"
         if _differ(head, late) and abs(late.slope - head.slope) > abs(late.slope) / 4:
             return False, f"has no one rate here: {change}; choose a window in which it is straight."
-    if geometric >= _EITHER * power:
+    if geometric.misfit >= _EITHER * power.misfit:
         return False, "cannot be told from a power law or from noise here; widen the window, or add seeds."
     return False, ""
-
-
-def _line(xs: np.ndarray, ys: np.ndarray) -> tuple[float, float]:
-    """The least-squares slope, and the length of the residuals."""
-    xs, ys = xs - xs.mean(), ys - ys.mean()
-    slope = float(xs @ ys / (xs @ xs))
-    return slope, float(np.linalg.norm(ys - slope * xs))
 
 
 def _differ(first: _Fit, second: _Fit) -> bool:
