@@ -2,7 +2,7 @@
 
 import dataclasses
 import textwrap
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
@@ -138,14 +138,15 @@ def fixed_step(experiment: Experiment, smoothness: float, caller: str, times: in
 
 
 def require_all_clients(
-    experiment: Experiment, objectives: Objectives, caller: str, schemes: Collection[str]
+    experiment: Experiment, objectives: Objectives, caller: str, schemes: Sequence[str]
 ) -> None:
     """Requires that every client works in every round, and is averaged by one of these schemes."""
     is_everyone = cohort_size(experiment, objectives) == objectives.num_clients
     if analysed_scheme(experiment, objectives) not in schemes or not is_everyone:
+        cohort = f", cohort={objectives.num_clients}" * (schemes[0] != "full")
         raise InputError(
-            f"{caller} needs the mean of all clients in every round, and that mean to be F; use "
-            "fs.theory.with_scheme(experiment, 'full')."
+            f"{caller} needs all clients in every round, averaged as it assumes; use "
+            f"fs.theory.with_scheme(experiment, {schemes[0]!r}{cohort})."
         )
     if not objectives.sizes.all():
         raise InputError(

@@ -9,7 +9,6 @@ from typing import Literal
 import numpy as np
 
 from fedjax_sim.core.errors import InputError
-from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.result import Result
 from fedjax_sim.results.sweep import Sweep
 from fedjax_sim.theory import bound
@@ -17,7 +16,6 @@ from fedjax_sim.theory.bound import Bound
 from fedjax_sim.theory.evidence import evidence_of
 from fedjax_sim.theory.inputs import one_cell
 from fedjax_sim.theory.measuring import Estimator, Given
-from fedjax_sim.theory.objectives import Objectives
 
 _NAME = "The bound of Yu et al."
 
@@ -45,7 +43,8 @@ def yu_bound(runs: Result | Sweep, *, x: Literal["round", "steps"] = "round", kn
     estimator = Estimator(experiment, cell, known)
     bound.require_local_sgd(cell, estimator.objectives, _NAME)
     steps = bound.local_steps(experiment, _NAME)
-    _require_plain_mean_of_all(experiment, estimator.objectives)
+    schemes = ["full"] * estimator.objectives.is_balanced + ["transformed II"]  # Their mean is a plain one.
+    bound.require_all_clients(experiment, estimator.objectives, _NAME, schemes)
     constants = estimator.table(("L", "F_star", "sigma_sq", "G_sq"))
     smoothness = bound.global_smoothness(constants, _NAME)
     lr = bound.fixed_step(experiment, smoothness, _NAME)
@@ -85,15 +84,3 @@ def yu_bound(runs: Result | Sweep, *, x: Literal["round", "steps"] = "round", kn
         y="grad_norm_sq",
         _evidence=evidence,
     )
-
-
-def _require_plain_mean_of_all(experiment: Experiment, objectives: Objectives) -> None:
-    scheme = bound.analysed_scheme(experiment, objectives)
-    fits = scheme == "transformed II" or (scheme == "full" and objectives.is_balanced)
-    if not fits or bound.cohort_size(experiment, objectives) < objectives.num_clients:
-        fix = "'full'" if objectives.is_balanced else f"'transformed II', cohort={objectives.num_clients}"
-        raise InputError(
-            f"{_NAME} needs the plain mean of all clients in every round, and that mean to be F; use "
-            f"fs.theory.with_scheme(experiment, {fix})."
-        )
-    bound.require_all_clients(experiment, objectives, _NAME, ("full", "transformed II"))
