@@ -4,24 +4,21 @@ The mean m and the covariance C of the state follow m <- A m + b and C <- A C A'
 and B B' are means over cohorts, and S is what the choice of cohort adds.
 """
 
-import contextlib
 import functools
 import itertools
 import math
 from collections.abc import Iterator
 from typing import Any, cast
 
-import jax
 import numpy as np
 
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.part import untraced
-from fedjax_sim.core.programs import one_call
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.metrics import Metrics
 from fedjax_sim.results.result import Result
 from fedjax_sim.results.sweep import Sweep
-from fedjax_sim.theory.inputs import one_cell, require_experiment
+from fedjax_sim.theory.inputs import in_float64, one_cell, require_experiment
 from fedjax_sim.theory.round_maps import LinearRound, RoundMap
 
 # The most multiplications that the recursion may take: about a minute's.
@@ -88,8 +85,11 @@ class Expected:
     def _floor_terms(self) -> dict[str, float]:
         settling, problem = self._settling, self._round.problem
         if not settling.is_stable:
-            if abs(settling.rate - 1) < _CONSERVED:
-                raise InputError("The model never settles, as some direction has no curvature; read metrics.")
+            if settling.is_neutral:
+                raise InputError(
+                    "The model never settles, as its rate is 1: some direction has no curvature, or the step "
+                    "size is 0 or the largest that is stable; read metrics."
+                )
             return dict.fromkeys(("drift", "noise", "sampling"), math.inf)
         mean, dim = settling.limit(self._round.start), len(problem.optimum)
         error, kicks = mean[:dim] - problem.optimum, self._first_map.spread @ np.append(mean, 1)
@@ -104,9 +104,12 @@ class Expected:
         def is_stable(lr: float) -> bool:
             return _Settling(next(self._round.maps(lr))).is_stable
 
-        goes_up, first = self._settling.is_stable, cast(float, self._round.experiment.algorithm.lr) or 1.0
-        low = high = first
-        with _exactly():
+        # A rate of 1 does not tell a step that is too short to show from one that is too long.
+        low = high = first = (
+            1.0 if self._settling.is_neutral else cast(float, self._round.experiment.algorithm.lr)
+        )
+        with in_float64():
+            goes_up = is_stable(first)
             while goes_up == is_stable(high if goes_up else low):
                 low, high = (high, high * _LR_STRIDE) if goes_up else (low / 2, low)
                 if not 1 / _LR_RANGE < high / first < _LR_RANGE:
@@ -124,9 +127,8 @@ class Expected:
             terms = " + ".join(f"{value:.4g} from {name}" for name, value in self.floor_terms.items())
         except InputError:
             return repr(self)
-        return f"{self!r}\nrate  {self.rate:.6g}\nfloor {self.floor:.4g}" + f" = {terms}" * (
-            self.floor < math.inf
-        )
+        parts = f" = {terms}" * (self.floor < math.inf)
+        return f"{self!r}\nrate  {self.rate:.6g}\nfloor {self.floor:.4g}{parts}"
 
 
 def expected(experiment: Experiment | Result | Sweep) -> Expected:
@@ -139,7 +141,7 @@ def expected(experiment: Experiment | Result | Sweep) -> Expected:
         experiment = one_cell(experiment, "expected").results[0].experiment
     experiment = untraced("fs.theory.expected", experiment)
     require_experiment(experiment, "expected")
-    with _exactly():
+    with in_float64():
         round_ = LinearRound(experiment)
         maps, rounds, problem = round_.maps(), experiment.evaluation_rounds(), round_.problem
         first, due, dim = next(maps), set(rounds.tolist()), len(problem.optimum)
@@ -161,18 +163,6 @@ def expected(experiment: Experiment | Result | Sweep) -> Expected:
         "train_loss": problem.least + gaps,
     }
     return Expected(round_, Metrics({"round": rounds} | metrics), kept[-1][0], first)
-
-
-@contextlib.contextmanager
-def _exactly() -> Iterator[None]:
-    """In float64, and quietly where a run blows up."""
-    before = jax.config.values["jax_enable_x64"]
-    jax.config.update("jax_enable_x64", True)
-    try:
-        with one_call(), np.errstate(over="ignore", invalid="ignore"):
-            yield
-    finally:
-        jax.config.update("jax_enable_x64", before)
 
 
 def _gap(problem: Any, square: np.ndarray) -> float:
@@ -211,10 +201,16 @@ class _Settling:
     """A map, in the directions that it moves. SCAFFOLD, for one, conserves c less the sum of p_k c_k."""
 
     def __init__(self, one: RoundMap) -> None:
+        from scipy.linalg import matrix_balance
+
         size, self._map = len(one.mean), one
         self.rate, self.is_stable = math.inf, False
         if not all(np.isfinite(array).all() for array in one):
             return
+        # In units that even the map out, since a gradient in the state may be of any size beside the model.
+        units = matrix_balance(abs(one.mean[:, :-1]) + np.eye(size), permute=False, separate=True)[1][0]
+        factors = np.append(units, 1) / units[:, None]
+        one = RoundMap(one.mean * factors, one.spread * factors, one.noise / np.outer(units, units))
         steps = one.mean - np.eye(size, size + 1)
         moves = steps[:, :-1], steps[:, -1:], one.noise, np.hstack([np.zeros((size, 0)), *one.spread])
         scaled = [
@@ -223,7 +219,8 @@ class _Settling:
             if abs(move).max(initial=0) > _CONSERVED * abs(steps).max()
         ]
         basis, lengths, _ = np.linalg.svd(np.hstack([np.zeros((size, 1)), *scaled]), full_matrices=False)
-        self._basis = basis = basis[:, lengths > _CONSERVED * lengths[0]]
+        basis = basis[:, lengths > _CONSERVED * lengths[0]]
+        self._into, self._back = basis.T / units, units[:, None] * basis
         self._linear, self._spread = (basis.T @ matrix[..., :-1] @ basis for matrix in one[:2])
         self.rate = float(abs(np.linalg.eigvals(self._linear)).max()) if basis.size else 1.0
         # The variance stays finite exactly if unit noise would leave a positive one.
@@ -231,16 +228,21 @@ class _Settling:
         if self.is_stable and len(one.spread):
             self.is_stable = np.linalg.eigvalsh(self._solved(np.eye(basis.shape[1])))[0] > 0
 
+    @property
+    def is_neutral(self) -> bool:
+        """Whether the mean neither settles nor blows up."""
+        return abs(self.rate - 1) < _CONSERVED
+
     def limit(self, start: np.ndarray) -> np.ndarray:
         """Where the mean state ends."""
-        step = self._basis.T @ (self._map.mean @ np.append(start, 1) - start)
-        return start + self._basis @ np.linalg.solve(np.eye(len(step)) - self._linear, step)
+        step = self._into @ (self._map.mean @ np.append(start, 1) - start)
+        return start + self._back @ np.linalg.solve(np.eye(len(step)) - self._linear, step)
 
     def covariance(self, added: np.ndarray) -> np.ndarray:
         """Where the covariance ends if each round adds this."""
         if not added.any():
             return added
-        return self._basis @ self._solved(self._basis.T @ added @ self._basis) @ self._basis.T
+        return self._back @ self._solved(self._into @ added @ self._into.T) @ self._back.T
 
     def _solved(self, added: np.ndarray) -> np.ndarray:
         from scipy.sparse import linalg as iterative

@@ -3,14 +3,18 @@
 `caller` is the function or theorem that an error names.
 """
 
-from collections.abc import Sequence, Set
+import contextlib
+from collections.abc import Iterator, Sequence, Set
 from typing import Any
 
+import jax
+import jax.experimental
 import numpy as np
 
 from fedjax_sim.algorithms import FedAvg, FedProx
 from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.core.part import changed_values
+from fedjax_sim.core.programs import one_call
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.results.grid import Cell, Grid
 from fedjax_sim.results.result import Result
@@ -21,6 +25,14 @@ _SLOTS = {"task", "algorithm", "participation", "aggregator"}
 _HARMLESS = {"rounds", "eval_every", "seed", "average", "metrics"}
 _ARGUMENTS = {"lr", "local_epochs", "local_steps", "batch_size", "batch_order", "scale_losses", "mu"}
 _STEPPERS = {"optimizer", "server_optimizer", "server_lr"}
+
+
+@contextlib.contextmanager
+def in_float64() -> Iterator[None]:
+    """One call of the library in float64, whatever JAX's setting, and quietly where a run blows up."""
+    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
+    with home.enable_x64(True), one_call(), np.errstate(over="ignore", invalid="ignore"):
+        yield
 
 
 def require_experiment(experiment: Any, caller: str) -> None:

@@ -8,7 +8,6 @@ import itertools
 from typing import Any, NamedTuple
 
 import jax
-import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 
@@ -17,7 +16,7 @@ from fedjax_sim.core import trees
 from fedjax_sim.core.errors import InputError
 from fedjax_sim.core.memory import for_device
 from fedjax_sim.core.problem import Equal, Problem, static
-from fedjax_sim.core.programs import Program, one_call
+from fedjax_sim.core.programs import Program
 from fedjax_sim.core.streams import Stream
 from fedjax_sim.experiment import Experiment
 from fedjax_sim.planning.assembly import assemble
@@ -26,6 +25,7 @@ from fedjax_sim.round.server import initial_state
 from fedjax_sim.round.state import Plan
 from fedjax_sim.tasks import RandomQuadratic
 from fedjax_sim.theory import worst_linearity as linearity
+from fedjax_sim.theory.inputs import in_float64
 from fedjax_sim.theory.worst_linearity import DIM, marked
 
 MAX_GRADIENTS = 100
@@ -59,8 +59,7 @@ def record(algorithm: Algorithm, rounds: int, num_clients: int) -> Method:
         _require_few(name, max(rounds, num_clients), "rounds or clients")
     else:
         _require_few(name, rounds * num_clients * float(np.mean(algorithm._local_work)), "local steps")
-    home: Any = jax if hasattr(jax, "enable_x64") else jax.experimental
-    with home.enable_x64(True), one_call():
+    with in_float64():
         plan = _linear_plan(algorithm, num_clients)
         if plan.has_own_steps:
             steps = _all_steps(plan, np.arange(rounds, dtype=np.int32))

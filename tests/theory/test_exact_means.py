@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import jax.experimental
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -61,7 +62,22 @@ def test_with_no_noise_the_floor_is_the_closed_forms_drift_and_too_long_a_step_h
     assert found.floor_terms == pytest.approx({"drift": limit.gap, "noise": 0, "sampling": 0}, rel=1e-10)
     descent = expected(experiment.replace({"algorithm.lr": 1.0, "algorithm.local_steps": 1}))
     assert descent.floor == np.inf and descent.rate > 1
-    assert descent.max_lr == pytest.approx(2 / np.linalg.eigvalsh(THREE.problem().hessian)[-1], rel=1e-8)
+    longest = 2 / np.linalg.eigvalsh(THREE.problem().hessian)[-1]
+    assert descent.max_lr == pytest.approx(longest, rel=1e-8)
+
+
+@pytest.mark.parametrize("lr", [0.0, 1e-13, 8.0])
+def test_the_largest_step_is_found_also_from_one_whose_rate_is_1(lr):
+    task = fs.tasks.Quadratic(hessians=[0.125, 0.375], optima=[2.0, -1.0])
+    found = expected(fs.Experiment(task=task, algorithm=FedAvg(lr=lr), rounds=1))
+    assert found.max_lr == pytest.approx(2 / 0.25, rel=1e-8)
+
+
+@pytest.mark.parametrize("setting", [False, True])
+def test_it_is_in_float64_under_any_setting_and_leaves_that_alone(setting):
+    with (jax if hasattr(jax, "enable_x64") else jax.experimental).enable_x64(setting):
+        assert_allclose(expected(BASE).metrics["gap"][1:], ALL, 1e-10)
+    assert not jax.config.jax_enable_x64
 
 
 @pytest.mark.parametrize(
@@ -144,6 +160,17 @@ def test_what_a_round_conserves_is_no_part_of_its_rate(slots):
     assert found.floor == pytest.approx(found.ys[-1], rel=1e-9) and found.floor_terms["drift"] < 1e-20
     quiet = expected(BASE.replace({"task.noise": 0.0}, rounds=35, eval_every=(15,), **slots))
     assert (quiet.ys[-1] / quiet.ys[-2]) ** (1 / 40) == pytest.approx(quiet.rate, rel=0.02)
+
+
+@pytest.mark.parametrize("scale", [1e-12, 1e12])
+def test_the_limit_does_not_depend_on_the_unit_of_the_loss(scale):
+    def in_unit(scale):
+        task = EQUAL.replace(hessians=scale * EQUAL.hessians, noise=scale * EQUAL.noise)
+        algorithm = Scaffold(lr=0.1 / scale, local_steps=3)
+        return expected(BASE.replace(task=task, algorithm=algorithm, participation=Uniform(cohort=2)))
+
+    found, plain = in_unit(scale), in_unit(1)
+    assert (found.rate, found.floor / scale) == pytest.approx((plain.rate, plain.ys[-1]), rel=1e-9)
 
 
 def test_a_schedule_has_a_curve_and_no_floor(x64):
