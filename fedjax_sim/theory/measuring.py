@@ -125,8 +125,13 @@ class Estimator:
 
     def __init__(self, experiment: Experiment, cell: Cell | None, known: Given) -> None:
         experiment = untraced("fs.theory", experiment, known)
+        if experiment.redraw and cell is not None and len(cell.results) > 1:
+            raise InputError(
+                "Constants are those of one task, and with redraw each seed has its own; leave redraw out, "
+                "or give a single run."
+            )
         self._algorithm, self._cell, self._known = experiment.algorithm, cell, _checked(known)
-        params = None if cell is None else _whole_model(cast(Result, cell.results[0]))
+        params = None if cell is None or cell.diverged else _whole_model(cast(Result, cell.results[0]))
         self.objectives = _objectives_of(experiment.task, experiment.seed, params)
         scaled, entries = experiment.algorithm.scale_losses, len(self.objectives.shares)
         self._scales = self.objectives.scales if scaled else np.ones(entries)
@@ -198,6 +203,8 @@ class Estimator:
     def _g_sq(self) -> Known:
         if self._cell is None:
             raise Unknown("it is met along a run; pass what fs.run or fs.sweep returns")
+        if self._cell.diverged:
+            raise Unknown("a run diverged, and its gradients have no bound; lower the step size")
         if not self._cell.has("max_local_grad_sq"):
             raise Unknown(
                 "this task's runs do not record local gradients; use one with a solved optimum, or pass "
@@ -209,6 +216,8 @@ class Estimator:
     @functools.cached_property
     def _variances(self) -> Known:
         """Each client's sigma_k^2: the task's added noise, and what drawing a batch adds."""
+        if self.objectives.has_random_model:
+            raise Unknown("training is random in the model too, as by dropout; pass known={'sigma_sq': ...}")
         noise = self.objectives.dim * float(self.objectives.problem.noise or 0) ** 2
         factors = self._batch_factors()
         one = self.objectives.example_variance() if factors.any() else Known(0.0, "exact")

@@ -64,6 +64,11 @@ class Objectives:
         """Whether all p_k are equal."""
         return bool(np.allclose(self.scales, 1, rtol=1e-9, atol=0))
 
+    @property
+    def has_random_model(self) -> bool:
+        """Whether a batch's gradient is random in training, as under dropout."""
+        return False
+
     @functools.cached_property
     def dim(self) -> int:
         """The number of parameters."""

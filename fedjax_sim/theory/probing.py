@@ -14,6 +14,7 @@ from fedjax_sim.core.programs import Program
 from fedjax_sim.core.streams import Purpose, Stream
 from fedjax_sim.core.trees import Sum, Vector
 from fedjax_sim.tasks import Custom, Task
+from fedjax_sim.theory.linearity import origins
 from fedjax_sim.theory.objectives import Kind, Known, Objectives
 
 _MAX_CLIENTS = 32
@@ -57,6 +58,13 @@ class ProbedObjectives(Objectives):
         probes[:, ids] = found
         return probes
 
+    @property
+    def has_random_model(self) -> bool:
+        if not self.problem.has_modes:
+            return False
+        traced = _training_gradient.trace(stream := Stream.of(0), self.problem, self._point).jaxpr
+        return any(one.inputs.intersection(range(len(stream))) for one in origins(traced))
+
     def smoothness(self) -> Known:
         return Known(self._probes[0], "estimate", self._where)
 
@@ -82,6 +90,12 @@ class ProbedObjectives(Objectives):
 @Program
 def _loss(problem: Any, params: Any) -> jax.Array:
     return problem.evaluate(params, ALONE)["train_loss"]
+
+
+@Program
+def _training_gradient(stream: Stream, problem: Any, params: Any) -> Any:
+    batch = problem.fetch(None, jnp.zeros(1, jnp.int32))
+    return problem.training_gradient(params, batch, jnp.ones(1, float), stream)[0]
 
 
 @Program

@@ -200,7 +200,7 @@ class _Measured(Mapping[str, float]):
 
     @functools.cached_property
     def _estimator(self) -> Estimator:
-        return Estimator(self._cell.results[0].experiment, None if self._cell.diverged else self._cell, None)
+        return Estimator(self._cell.results[0].experiment, self._cell, None)
 
     def __getitem__(self, name: str) -> float:
         if name not in MEANINGS:

@@ -2,6 +2,7 @@
 
 import itertools
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -185,6 +186,46 @@ def test_a_network_has_estimates():
         "dissimilarity": "estimate",
     }
     assert 0.1 < found["L"] < np.inf
+
+
+class Dropping(nn.Module):
+    rate: float
+
+    @nn.compact
+    def __call__(self, x, train):
+        return nn.Dense(3)(nn.Dropout(self.rate, deterministic=not train)(x))
+
+
+def test_a_full_batch_has_no_variance_unless_the_model_draws_random_numbers():
+    def variance(rate):
+        return fs.theory.theorem("round")(lambda sigma_sq: sigma_sq)(
+            unrun(softmax_task(model=Dropping(rate)))
+        )
+
+    assert variance(0.0).ys.tolist() == [0]
+    with pytest.raises(fs.InputError, match="sigma_sq is not known.*dropout"):
+        variance(0.5)
+
+
+def unrun(task, **settings):
+    experiment, metrics = fs.Experiment(task=task, **settings), {"round": np.arange(1)}
+    facts = {"params": None, "state": {}, "status": "finished", "rounds_done": 0, "environment": {}}
+    return fs.Result(experiment=experiment, metrics=metrics, **facts)
+
+
+def test_seeds_that_redraw_the_task_share_no_constants():
+    task = fs.tasks.Logistic(
+        data=fs.data.Arrays(x=X, y=Y > 0), partition=fs.partitions.IID(num_clients=3), l2=0.1
+    )
+    results = [unrun(task, redraw="partition", seed=seed) for seed in range(2)]
+    bound = fs.theory.theorem("round")(lambda L: L)
+    for result in results:
+        data = result.experiment.task.dataset()
+        each = [np.linalg.norm(data.x[data.clients.rows(k)], 2) ** 2 / 7 for k in range(3)]
+        assert bound(result).ys == pytest.approx(max(each) / 4 + 0.1)
+    for call in (bound, fs.theory.constants):
+        with pytest.raises(fs.InputError, match="each seed has its own"):
+            call(fs.Sweep(results=results, settings=[{}, {}]))
 
 
 def test_g_squared_is_the_largest_gradient_met():

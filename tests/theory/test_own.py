@@ -139,6 +139,17 @@ def test_a_diverged_run_breaks_a_bound():
     assert check(blown, level(1e300)).status == "undecided"
 
 
+def test_no_constant_is_read_off_a_diverged_run():
+    # F = w^4 / 4 has the curvature 12 at the start, w = 2, and each step of size 1 goes further out.
+    task = fs.tasks.Custom(loss=lambda w, row: (w - row) ** 4 / 4, data=np.zeros(2), init=np.array(2.0))
+    with pytest.warns(fs.SimulationWarning, match="diverged"):
+        blown = fs.run(fs.Experiment(task=task, algorithm=fs.algorithms.FedAvg(lr=1.0), rounds=9))
+    verdict = check(blown, theorem("train_loss")(lambda L: L))
+    assert (verdict.status, verdict.bound) == ("broken", pytest.approx(12))
+    with pytest.raises(fs.InputError, match="G_sq is not known, as a run diverged"):
+        check(blown, theorem("train_loss")(lambda G_sq: G_sq))
+
+
 def test_one_seed_confirms_nothing(runs):
     verdict = check(runs.results[0], level(100.0))
     assert verdict.status == "undecided" and "One seed" in str(verdict)
