@@ -103,6 +103,14 @@ def test_vmap_over_seeds_and_floats_gives_each_cell_its_own_run():
         )
 
 
+def test_logistic_has_its_validation_metrics():
+    data = fs.data.Arrays(x=X, y=Y > 0, clients=CLIENTS)
+    task = fs.tasks.Logistic(data=data, l2=0.1, validation_fraction=0.3)
+    experiment, held, w = fs.Experiment(task=task), task.dataset(), np.linspace(-1, 1, X.shape[1])
+    loss = functional.evaluate(experiment, functional.init(experiment, w))["val_loss"]
+    assert loss == pytest.approx(np.logaddexp(0, (1 - 2 * held.y_val) * (held.x_val @ w)).mean())
+
+
 class Smooth(nn.Module):
     @nn.compact
     def __call__(self, x):

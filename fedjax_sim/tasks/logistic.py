@@ -32,7 +32,7 @@ class LogisticProblem(ExampleProblem, kw_only=True):
 
     optimum: Any = None
     test: Any = None
-    validation: Any = None
+    val: Any = None
 
     def init(self, stream: Stream) -> Any:
         return jnp.zeros(self.examples[0].shape[1], float)
@@ -49,7 +49,7 @@ class LogisticProblem(ExampleProblem, kw_only=True):
             error = params - self.optimum
             excess = self.mean_over_examples(functools.partial(self._excess, error), team)
             metrics |= {"gap": excess + self.penalty(error), "distance": Vector(error).norm()}
-        for name, held in {"test": self.test, "val": self.validation}.items():
+        for name, held in {"test": self.test, "val": self.val}.items():
             if held is not None:
                 count = len(held[1])
                 loss, hits = team.sum_over_rows(functools.partial(self._tested, params, held), count) / count
@@ -122,7 +122,7 @@ class Logistic(DataTask):
             **fields,
             examples=self._signed(dealt.x, dealt.y),
             test=None if dealt.x_test is None else self._signed(dealt.x_test, dealt.y_test),
-            validation=None if dealt.x_val is None else self._signed(dealt.x_val, dealt.y_val),
+            val=None if dealt.x_val is None else self._signed(dealt.x_val, dealt.y_val),
             l2=unless_zero(self.l2),
             optimum=solved(self.bias, self.l2) if is_solved else None,
         )
