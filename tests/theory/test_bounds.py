@@ -7,6 +7,8 @@ import pytest
 import fedjax_sim as fs
 from experiments import looseness
 
+pytestmark = pytest.mark.unoptimised
+
 # F_0 = (w - 0)^2 / 2 and F_1 = 3 (w - 1)^2 / 2, so w* = 0.75, F* = Gamma = 0.1875, L = 3 and mu = 1.
 TWO = fs.Experiment(
     task=fs.tasks.Quadratic(hessians=[1, 3], optima=[0, 1], noise=0.5),

@@ -6,7 +6,7 @@ import pytest
 import fedjax_sim as fs
 from fedjax_sim.algorithms import FedAvg, FedDyn, FedProx, Scaffold
 
-pytestmark = pytest.mark.usefixtures("x64")
+pytestmark = [pytest.mark.unoptimised, pytest.mark.usefixtures("x64")]
 
 THREE = fs.Experiment(
     task=fs.tasks.Quadratic(
