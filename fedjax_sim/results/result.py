@@ -233,7 +233,7 @@ class Result:
     def _schema(self) -> Schema:
         if self._details.get("schema") is None:
             raise InputError(
-                "This run's task has no examples with labels; use a task such as Classification, or read "
+                "This run's task has no model to apply to rows; use a task such as Classification, or read "
                 "result.params."
             )
         return Schema(**self._details["schema"])

@@ -263,7 +263,7 @@ def built(task, x=((1, 0), (0, 1), (1, 1)), **more):
         (lambda: unequal_task(metrics={"accuracy": abs}), "my_accuracy"),
         (lambda: unequal_task(public=500).problem(), "leaves none of 119"),
         (lambda: run(unequal_task(loss=lambda out, y: out.sum(1)), FedAvg(), 0), "for a single example"),
-        (lambda: run(THREE, FedAvg(), 0).predict([[1]]), "no examples with labels"),
+        (lambda: run(THREE, FedAvg(), 0).predict([[1]]), "no model to apply to rows"),
         (lambda: run(unequal_task(), FedAvg(), 0).predict(np.ones((2, 5))), r"shape \(2, 5\).*\(6,\)"),
     ],
 )
