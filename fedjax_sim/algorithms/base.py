@@ -79,6 +79,7 @@ class Forward(Spelt):
     losses: jax.Array
     outputs: Any
     _seen: dict[str | None, Any]
+    _algorithm: str
 
     def features(self, layer: str | None = None) -> jax.Array:
         """What the layer of this name gave. By default, what went into the last layer that has weights.
@@ -89,8 +90,9 @@ class Forward(Spelt):
             return self._seen[layer]
         if not self._seen:
             raise InputError(
-                "This task's model shows no inner features; use a Flax Linen model, or have an NNX model "
-                "set self.features = nnx.Intermediate(x) as it runs."
+                f"{self._algorithm} needs a model's features, and this task's shows no inner features; use a "
+                "Flax Linen model in place of Functions, or have an NNX model set self.features = "
+                "nnx.Intermediate(x) as it runs."
             )
         raise InputError(f"The model has no layer {layer!r}; {suggest(layer, filter(None, self._seen))}")
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 
 from fedjax_sim.algorithms.base import Algorithm, Client, Inbox, Local, Report, Server, Step
 from fedjax_sim.core.arguments import Probability
-from fedjax_sim.core.errors import InputError
+from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.core.part import changed_values
 from fedjax_sim.core.tracing import is_traced
 from fedjax_sim.core.trees import Vector
@@ -31,7 +31,7 @@ class ProxSkip(Algorithm):
         if unused := changed_values(self).keys() & fixed:
             raise InputError(
                 f"ProxSkip takes 1 / p plain steps in the mean and then averages, so it has no use for "
-                f"{min(unused)}; leave that out, and set p."
+                f"{min(unused)}={brief(getattr(self, min(unused)))}; leave that out, and set p."
             )
 
     def init_client(self, params: Vector) -> Vector:

@@ -132,7 +132,7 @@ class Turn(NamedTuple):
     def _forward(self, params: Vector, batch: Any, training: Any) -> tuple[Forward, Any]:
         tree, seen = _as_vector(params, "forward").tree, dict[Any, Any]()
         losses, outputs, statistics = self.exchange.plan.problem.forward(tree, batch, training, seen)
-        return Forward(losses, outputs, seen), statistics
+        return Forward(losses, outputs, seen, type(self.exchange.plan.algorithm).__name__), statistics
 
 
 def _as_vector(value: Any, method: str) -> Vector:
