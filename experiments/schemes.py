@@ -33,12 +33,17 @@ def make(
         named = {scheme: fs.theory.with_scheme(plain, scheme, cohort=cohort) for scheme in SCHEMES}
         runs = fs.sweep(named, {SCALE: lrs}, seeds=seeds)
         best = runs.best(SCALE, "train_loss", last=1 if quick else 10)
-        best.plot("train_loss", hue="experiment", logy=True, band=None, ax=ax)
+        best.plot("train_loss", hue="experiment", logy=name == "Unequal sizes", band=None, ax=ax)
+        (legend := ax.get_legend()).remove()
         ax.set_title(f"{name}, synthetic(0, 0)")
         tables.append(
             best.to_dataframe()[["experiment", SCALE, "seed", "round", "train_loss"]].assign(data=name)
         )
         summaries.append(f"{name}, the last loss:\n{best.summary('train_loss').to_string(index=False)}")
+    note = f"Means of {seeds} seed(s), at each scheme's best step size by the training loss"
+    drawn.legend(
+        legend.legend_handles, SCHEMES, title=note, loc="outside lower center", ncols=4, frameon=False
+    )
     return figure.Output(drawn, pd.concat(tables), "\n\n".join(summaries))
 
 
