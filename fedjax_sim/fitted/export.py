@@ -102,7 +102,7 @@ def privacy_entry(privacy: Mapping[str, Any], fitted: list[str], is_own: bool) -
             "as with Table(scale={'age': (0, 100)})."
         )
         warnings.warn(message, SimulationWarning, stacklevel=3)
-    return {**privacy, "not_covered": exposed}
+    return {**privacy, "not_covered": [*exposed, *privacy.get("not_covered", ())]}
 
 
 def write(file: pathlib.Path, arrays: Mapping[str, Any]) -> None:

@@ -17,7 +17,7 @@ from fedjax_sim.core.errors import InputError, brief
 from fedjax_sim.fitted import clients, clinical
 from fedjax_sim.fitted.final_state import Arrays, FinalState
 from fedjax_sim.fitted.model import FittedModel
-from fedjax_sim.results.described import UnreadExperiment, describe, without_data
+from fedjax_sim.results.described import UnreadExperiment, describe, value_at, without_data
 from fedjax_sim.results.grid import Cell, Grid
 from fedjax_sim.results.metrics import Metrics, default_score, headline, worst_tenth
 from fedjax_sim.results.tuning import Goal
@@ -247,9 +247,10 @@ class Result:
             if with_data
             else without_data(self._experiment, with_loss, is_personal, with_init)
         )
-        arrays = Arrays(
-            self.params, self.statistics, self.state, self.rounds_done, self.metrics, self.privacy
-        )
+        privacy = self.privacy
+        if privacy and value_at(self._experiment, "task.init") is not None:
+            privacy = privacy | {"not_covered": ["the first weights, from init"]}
+        arrays = Arrays(self.params, self.statistics, self.state, self.rounds_done, self.metrics, privacy)
         return FinalState(experiment, schema, arrays)
 
     def rounds_to_target(

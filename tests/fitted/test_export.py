@@ -160,6 +160,10 @@ def test_a_private_runs_file_says_what_epsilon_leaves_out(tmp_path):
     )
     safe = by_hand(fs.tasks.Classification(data=known), privacy=privacy).model()
     assert about(safe.export(tmp_path / "safe.npz"))["privacy"] == privacy | {"not_covered": []}
+    warm = by_hand(fs.tasks.Classification(data=known, init=safe.params), privacy=privacy)
+    for number, run in enumerate([warm, fs.load(warm.save(tmp_path / "warm"))]):
+        entry = about(run.model().export(tmp_path / f"{number}.npz"))["privacy"]
+        assert entry["not_covered"] == ["the first weights, from init"]
     fitted = by_hand(fs.tasks.Classification(data=table()), privacy=privacy)
     with pytest.warns(fs.SimulationWarning, match="does not cover .* scaling"):
         assert len(about(fitted.model().export(tmp_path / "fitted.npz"))["privacy"]["not_covered"]) == 1
