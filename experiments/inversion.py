@@ -5,6 +5,7 @@ layer gives a guess, which is exact if no other image in the sum made that unit 
 The attacker is granted the best of its guesses.
 """
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,9 +41,11 @@ def guesses(case: Case, x: np.ndarray, y: np.ndarray, test: dict[str, np.ndarray
     data = fs.data.Arrays(x=x, y=y, clients=np.arange(len(y)), **test)
     task = fs.tasks.Classification(data=data, model=fs.models.MLP(hidden=(200,)))
     experiment = fs.Experiment(task=task, seed=seed, **case.slots)
-    before, after = (
-        fs.run(experiment.replace(rounds=rounds), progress=False).params["hidden_0"] for rounds in (0, 1)
-    )
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The final model predicts the class")  # As it will, after one step.
+        before, after = (
+            fs.run(experiment.replace(rounds=rounds), progress=False).params["hidden_0"] for rounds in (0, 1)
+        )
     weights, biases = after["kernel"] - before["kernel"], after["bias"] - before["bias"]
     return np.clip(weights[:, biases != 0] / biases[biases != 0], 0, 1).T
 
