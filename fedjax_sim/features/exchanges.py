@@ -195,8 +195,11 @@ class _Round:
                 message.counted, renewed, (self.drift, self.statistics)
             )
             self.trainings += 1
-        update, extra = trees.select(message.counted, message[:2], trees.zeros(message[:2]))
-        return inbox_of(plan, state.round, state.server, message._replace(update=update, extra=extra))
+        # A robust rule gives NaN for an exchange with no messages.
+        given = message.update, message.extra, {n: message.sums[n] for n in ("total_update", "total_extra")}
+        update, extra, totals = trees.select(message.counted, given, trees.zeros(given))
+        message = message._replace(update=update, extra=extra, sums=message.sums | totals)
+        return inbox_of(plan, state.round, state.server, message)
 
     def _account(self, plan: Plan, made: base.Call) -> None:
         self.seconds += made.ends.max()

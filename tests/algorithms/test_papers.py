@@ -158,6 +158,12 @@ def test_marina(work, gradients):
     close(result.params, x)
 
 
+def test_marinas_idle_exchange_adds_nothing_under_a_robust_rule():
+    task, marina = fs.tasks.RandomQuadratic(num_clients=5, dim=3), A.Marina(p=0.4)
+    untrimmed = run(task, marina, 8, aggregator=fs.aggregators.TrimmedMean(trim=0))
+    close(untrimmed.params, run(task, marina, 8).params)
+
+
 @pytest.mark.parametrize("q", [0, 0.5, 3])
 def test_q_fedavg(q):
     L, w = 1 / LR, START
