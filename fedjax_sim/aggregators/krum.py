@@ -107,7 +107,8 @@ class Bulyan(Robust):
 
         def around_median(block: jax.Array) -> jax.Array:
             median = columns.Columns(block, picked).median()
-            offsets = block / 2 - median / 2
+            # A loop's result is stored. XLA could else work it out anew for each use, with other rounding.
+            offsets = jax.lax.map(lambda row: row / 2 - median / 2, block)
             limit = columns.Columns(jnp.abs(offsets), picked).smallest(kept - 1)
             inside, edge = jnp.abs(offsets) < limit, jnp.abs(offsets) == limit
 

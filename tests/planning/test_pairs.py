@@ -148,6 +148,11 @@ def test_a_pair_that_is_refused_is_named(trials):
     assert not [pair for pair in pairs if not trials.host(*pair) and not trials.is_explained(pair)]
 
 
+def test_bulyan_finds_its_edge_in_rows_that_the_compiler_would_round_twice(trials):
+    parts = "Bulyan", "Classification", "CountSketch", "Leaf", "LoRA", "LocalDP", "Sorted"
+    assert trials.failure(frozenset(parts)) is None
+
+
 def test_a_pair_that_is_not_refused_runs(trials):
     rng, untried, failures, runs = random.Random(0), set(map(frozenset, PAIRS)), [], 0
     for pair in rng.sample(PAIRS, len(PAIRS)):
