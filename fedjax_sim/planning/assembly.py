@@ -24,7 +24,8 @@ from fedjax_sim.fleets.distributions import require_lengths
 from fedjax_sim.fleets.fleet import Devices
 from fedjax_sim.planning import checks
 from fedjax_sim.planning.accounting import Accounting, Traffic, sent_length, stack_bytes
-from fedjax_sim.planning.exposure import counts_turns, privacy_setting, require_room
+from fedjax_sim.planning.exposure import counts_turns, privacy_setting
+from fedjax_sim.planning.limits import require_room
 from fedjax_sim.planning.rehearsal import Leg, Rehearsal, rehearse, widest
 from fedjax_sim.planning.traces import bound_trace
 from fedjax_sim.privacy.base import Calibration
